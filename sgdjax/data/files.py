@@ -1,0 +1,39 @@
+"""Open a data file as text, and say in words why that failed."""
+
+import bz2
+import gzip
+import lzma
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TextIO
+
+OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+
+
+def format_suffix(path: Path) -> str:
+    """The extension under any compression: ".csv" for "train.CSV.gz"."""
+    inner = path.with_suffix("") if path.suffix.lower() in OPENERS else path
+    return inner.suffix.lower()
+
+
+@contextmanager
+def open_text(path: Path) -> Iterator[TextIO]:
+    opener = OPENERS.get(path.suffix.lower(), open)
+    try:
+        with opener(path, "rt", encoding="utf-8-sig") as text:
+            yield text
+    except UnicodeDecodeError as error:
+        raise ValueError(
+            f"source='{path}' is not UTF-8 text (byte 0x{error.object[error.start]:02x}); save it "
+            'with the UTF-8 encoding ("CSV UTF-8" in a spreadsheet) or, if it is compressed, '
+            "give it the extension .gz, .bz2 or .xz."
+        ) from None
+    except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
+        if getattr(error, "errno", None):
+            raise ValueError(f"source='{path}' cannot be read: {error}.") from error
+        raise ValueError(
+            f"source='{path}' is damaged or is not a {path.suffix} archive ({error}); "
+            "download or compress it again."
+        ) from error

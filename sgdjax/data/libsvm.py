@@ -1,0 +1,113 @@
+"""LIBSVM files: a line is a label and then index:value pairs."""
+
+import io
+import math
+import re
+from array import array
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from sgdjax.data.dataset import Dataset, NumberedNames, Recipe
+from sgdjax.data.files import open_text
+
+MAX_INDEX = 2**31 - 2  # The width then fits an int32 whether indices start at 0 or 1.
+BLOCK_CHARACTERS = 1 << 22
+
+_FIRST_PAIR = re.compile(r"^[ \t]*[^\s:#]+[ \t]+(qid|\d+):[-+.\deE]+(\s|$)", re.MULTILINE)
+
+
+def looks_like_libsvm(text: str) -> bool:
+    return _FIRST_PAIR.search(text) is not None
+
+
+def read_libsvm(path: Path, like: Dataset | None) -> Dataset:
+    features, targets = _read_blocks(path)
+    if like is not None:
+        first_index, width = like._recipe.first_index, like.features.shape[1]
+    elif features.nnz == 0:
+        raise ValueError(f"source='{path}' has no features; a line should read like '1 3:0.5 7:1'.")
+    else:
+        first_index = min(int(features.indices.min()), 1)
+        width = int(features.indices.max()) + 1 - first_index
+
+    # In place, because slicing columns would copy the matrix.
+    features.indices -= first_index
+    features.data[(features.indices < 0) | (features.indices >= width)] = 0
+    features.eliminate_zeros()
+    features = sparse.csr_matrix(
+        (features.data, features.indices, features.indptr), shape=(len(targets), width)
+    )
+    names = NumberedNames(range(first_index, first_index + width))
+    return Dataset(features, targets, names, Recipe("LIBSVM file", first_index=first_index))
+
+
+def _read_blocks(path: Path) -> tuple[Any, np.ndarray]:
+    """The file with its indices as written. Blocks keep the memory near 12 bytes a non-zero."""
+    values, indices, lengths, labels = array("d"), array("i"), array("q", [0]), array("d")
+    first_line = 1
+    with open_text(path) as text:
+        while lines := text.readlines(BLOCK_CHARACTERS):
+            block, targets = _parse(lines, first_line, path)
+            values.frombytes(block.data.tobytes())
+            indices.frombytes(block.indices.astype(np.intc).tobytes())
+            lengths.frombytes(np.diff(block.indptr).astype(np.int64).tobytes())
+            labels.frombytes(targets.tobytes())
+            first_line += len(lines)
+    if not labels:
+        raise ValueError(f"source='{path}' has no examples, only comments and blank lines.")
+    parts = np.frombuffer(values), np.frombuffer(indices, np.intc), np.cumsum(lengths)
+    return sparse.csr_matrix(parts, shape=(len(labels), MAX_INDEX + 1)), np.array(labels)
+
+
+def _parse(lines: list[str], first_line: int, path: Path) -> tuple[Any, np.ndarray]:
+    from sklearn.datasets import load_svmlight_file
+
+    try:
+        # Left to guess the index base, scikit-learn would shift some blocks and not others.
+        block, targets = load_svmlight_file(
+            io.BytesIO("".join(lines).encode()), zero_based=True, n_features=MAX_INDEX + 1
+        )
+        if np.isfinite(block.data).all() and np.isfinite(targets).all():
+            return block, targets
+        reason = "a value is not finite"
+    except (ValueError, OverflowError) as error:
+        reason = str(error)
+    for number, line in enumerate(lines, first_line):
+        if fault := _fault(line):
+            raise ValueError(f"source='{path}', line {number}: {fault}.")
+    raise ValueError(f"source='{path}' is not a LIBSVM file: {reason}.")
+
+
+def _fault(line: str) -> str | None:
+    """What is wrong with a line, since scikit-learn names neither the line nor the value."""
+    words = re.findall(r"\S+", line.partition("#")[0], re.ASCII)
+    if words and not _is_finite(words[0]):
+        return f"the label {words[0][:40]!r} is not a finite number; start the line with one"
+    previous = -1
+    for pair in words[1:]:
+        index, colon, value = pair.partition(":")
+        if index == "qid" and colon and previous < 0:
+            continue
+        if not (colon and index.isascii() and index.isdecimal()):
+            return f"{pair[:40]!r} is not index:value; write a feature like 3:0.5"
+        if len(index) > 20 or int(index) > MAX_INDEX:
+            return (
+                f"feature index {index[:40]} is above the limit of {MAX_INDEX:,}; "
+                "renumber or hash the features into a smaller range"
+            )
+        if int(index) <= previous:
+            return f"index {index} follows {previous}; list each index once, in increasing order"
+        if not _is_finite(value):
+            return f"the value in {pair[:40]!r} is not a finite number; correct or remove it"
+        previous = int(index)
+    return None
+
+
+def _is_finite(word: str) -> bool:
+    try:
+        return math.isfinite(float(word.encode()))
+    except ValueError:
+        return False
