@@ -6,6 +6,7 @@ import lzma
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -25,10 +26,12 @@ def open_text(path: Path) -> Iterator[TextIO]:
         with opener(path, "rt", encoding="utf-8-sig") as text:
             yield text
     except UnicodeDecodeError as error:
+        # Damage can garble the text before the archive's checksum is reached.
+        verdict = "is" if opener is open else "is damaged or is"
         raise ValueError(
-            f"source='{path}' is not UTF-8 text (byte 0x{error.object[error.start]:02x}); save it "
-            'with the UTF-8 encoding ("CSV UTF-8" in a spreadsheet) or, if it is compressed, '
-            "give it the extension .gz, .bz2 or .xz."
+            f"source='{path}' {verdict} not UTF-8 text (byte {error.object[error.start]:#04x}); "
+            'save it with the UTF-8 encoding ("CSV UTF-8" in a spreadsheet), or read it with '
+            "pandas and pass the DataFrame. A compressed file must end in .gz, .bz2 or .xz."
         ) from None
     except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
         if getattr(error, "errno", None):
@@ -37,3 +40,12 @@ def open_text(path: Path) -> Iterator[TextIO]:
             f"source='{path}' is damaged or is not a {path.suffix} archive ({error}); "
             "download or compress it again."
         ) from error
+
+
+def first_lines(path: Path) -> list[str]:
+    """Enough of a file to tell its format by, however long its lines are."""
+    with open_text(path) as text:
+        lines = [*text.readlines(1 << 17), *islice(text, 8)]
+        if not any(map(str.strip, lines)) and not any(map(str.strip, text)):
+            raise ValueError(f"source='{path}' is empty; pass a file with data.")
+    return lines

@@ -4,6 +4,7 @@ import io
 import math
 import re
 from array import array
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -12,18 +13,19 @@ from scipy import sparse
 
 from sgdjax.data.dataset import Dataset, NumberedNames, Recipe
 from sgdjax.data.files import open_text
+from sgdjax.data.missing import complete_rows
 
 MAX_INDEX = 2**31 - 2  # The width then fits an int32 whether indices start at 0 or 1.
 BLOCK_CHARACTERS = 1 << 22
 
-_FIRST_PAIR = re.compile(r"^[ \t]*[^\s:#]+[ \t]+(qid|\d+):[-+.\deE]+(\s|$)", re.MULTILINE)
+_LABEL_AND_PAIR = re.compile(r"\s*[^\s:#]+\s+(qid|-?\d+):[^\s:]+(\s|$)")
 
 
-def looks_like_libsvm(text: str) -> bool:
-    return _FIRST_PAIR.search(text) is not None
+def looks_like_libsvm(lines: list[str]) -> bool:
+    return any(map(_LABEL_AND_PAIR.match, lines))
 
 
-def read_libsvm(path: Path, like: Dataset | None) -> Dataset:
+def read_libsvm(path: Path, like: Dataset | None, drop_missing: bool) -> Dataset:
     features, targets = _read_blocks(path)
     if like is not None:
         first_index, width = like._recipe.first_index, like.features.shape[1]
@@ -41,7 +43,31 @@ def read_libsvm(path: Path, like: Dataset | None) -> Dataset:
         (features.data, features.indices, features.indptr), shape=(len(targets), width)
     )
     names = NumberedNames(range(first_index, first_index + width))
+    gaps = {"label": np.isnan(targets)} | _gaps(features, names)
+    rows = complete_rows(gaps, drop_missing, f"source='{path}'", lambda row: _line_of(row, path))
+    if not isinstance(rows, slice):
+        features, targets = features[rows], targets[rows]
     return Dataset(features, targets, names, Recipe("LIBSVM file", first_index=first_index))
+
+
+def _gaps(features: Any, names: NumberedNames) -> dict[str, np.ndarray]:
+    """The rows where each feature is NaN. After a few features the rest share one entry."""
+    entries = np.flatnonzero(np.isnan(features.data))
+    rows = np.searchsorted(features.indptr, entries, side="right") - 1
+    columns = features.indices[entries]
+    named = np.unique(columns)[:6]
+    groups = {names[int(column)]: columns == column for column in named}
+    groups["the other features"] = ~np.isin(columns, named)
+    return {
+        name: np.bincount(rows[group], minlength=features.shape[0]) > 0
+        for name, group in groups.items()
+    }
+
+
+def _line_of(row: int, path: Path) -> str:
+    with open_text(path) as text:
+        lines = (number for number, line in enumerate(text, 1) if line.partition("#")[0].strip())
+        return f"line {next(islice(lines, row, None))}"
 
 
 def _read_blocks(path: Path) -> tuple[Any, np.ndarray]:
@@ -70,9 +96,9 @@ def _parse(lines: list[str], first_line: int, path: Path) -> tuple[Any, np.ndarr
         block, targets = load_svmlight_file(
             io.BytesIO("".join(lines).encode()), zero_based=True, n_features=MAX_INDEX + 1
         )
-        if np.isfinite(block.data).all() and np.isfinite(targets).all():
+        if not (np.isinf(block.data).any() or np.isinf(targets).any()):
             return block, targets
-        reason = "a value is not finite"
+        reason = "a value is infinite"
     except (ValueError, OverflowError) as error:
         reason = str(error)
     for number, line in enumerate(lines, first_line):
@@ -84,7 +110,7 @@ def _parse(lines: list[str], first_line: int, path: Path) -> tuple[Any, np.ndarr
 def _fault(line: str) -> str | None:
     """What is wrong with a line, since scikit-learn names neither the line nor the value."""
     words = re.findall(r"\S+", line.partition("#")[0], re.ASCII)
-    if words and not _is_finite(words[0]):
+    if words and not _is_number(words[0]):
         return f"the label {words[0][:40]!r} is not a finite number; start the line with one"
     previous = -1
     for pair in words[1:]:
@@ -100,14 +126,14 @@ def _fault(line: str) -> str | None:
             )
         if int(index) <= previous:
             return f"index {index} follows {previous}; list each index once, in increasing order"
-        if not _is_finite(value):
+        if not _is_number(value):
             return f"the value in {pair[:40]!r} is not a finite number; correct or remove it"
         previous = int(index)
     return None
 
 
-def _is_finite(word: str) -> bool:
+def _is_number(word: str) -> bool:
     try:
-        return math.isfinite(float(word.encode()))
+        return not math.isinf(float(word.encode()))  # NaN passes, as a missing value.
     except ValueError:
         return False

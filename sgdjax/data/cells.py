@@ -1,0 +1,66 @@
+"""How the cells of a table spell numbers and missing values."""
+
+import re
+from collections.abc import Iterable
+
+# "None" and "-" are left out, because they are often real categories.
+MISSING = frozenset(
+    {"", "?", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NAN", "NULL", "null"}
+)
+
+_SPACES_AND_APOSTROPHES = " \u00a0\u202f'’"
+
+
+def _grammar(mark: str, separators: str) -> re.Pattern[str]:
+    grouped = rf"[1-9][0-9]{{0,2}}(?:[{separators}][0-9]{{3}})+"
+    digits = rf"(?:(?:{grouped}|[0-9]+)(?:[{mark}][0-9]*)?|[{mark}][0-9]+)"
+    return re.compile(rf"[-+−]?(?:{digits}(?:e[-+]?[0-9]+)?|inf|infinity)", re.I | re.ASCII)
+
+
+# Until the decimal mark is known (None), a comma is not taken for either of its meanings.
+_GRAMMARS = {
+    ".": _grammar(".", "," + _SPACES_AND_APOSTROPHES),
+    ",": _grammar(",", "." + _SPACES_AND_APOSTROPHES),
+    None: _grammar(".", _SPACES_AND_APOSTROPHES),
+}
+_TO_PYTHON = {
+    ".": str.maketrans("−", "-", "," + _SPACES_AND_APOSTROPHES),
+    ",": str.maketrans("−,", "-.", "." + _SPACES_AND_APOSTROPHES),
+}
+# Numbers in dress: $1,200, 12 %, (3.5), 4.2 kg. Whole numbers with a word ("1st") are categories.
+_QUANTITY = re.compile(
+    r"[-+(]*[$€£¥]\s?-?\d[\d.,\s]*\)?"
+    r"|[-+]?\d[\d.,\s]*[$€£¥%]"
+    r"|\(\d[\d.,]*\)"
+    r"|[-+]?\d[\d.,]*[.,]\d+(?:\s?(?:[^\W\d]|[°/]){1,5}|-)"
+)
+
+
+def parse_number(cell: str, decimal: str | None) -> float | None:
+    if _GRAMMARS[decimal].fullmatch(cell):
+        return float(cell.translate(_TO_PYTHON[decimal or "."]))
+    return None
+
+
+def looks_numeric(cell: str) -> bool:
+    """Whether a person would take the cell for a number, even if it cannot be read as one."""
+    return any(pattern.fullmatch(cell) for pattern in (_GRAMMARS["."], _GRAMMARS[","], _QUANTITY))
+
+
+def decimal_mark(cells: Iterable[str]) -> str | None:
+    """The mark that more cells can only be read with. "1,234" supports neither."""
+    balance = sum(
+        (parse_number(cell, ".") is not None) - (parse_number(cell, ",") is not None)
+        for cell in cells
+    )
+    return "." if balance > 0 else "," if balance < 0 else None
+
+
+def depends_on_mark(cell: str) -> bool:
+    with_point, with_comma = parse_number(cell, "."), parse_number(cell, ",")
+    return with_point is not None and with_comma is not None and with_point != with_comma
+
+
+def name_key(name: str) -> str:
+    """A column name without the letter case and spacing that differ from file to file."""
+    return " ".join(name.replace("_", " ").split()).casefold()

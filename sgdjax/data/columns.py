@@ -1,0 +1,96 @@
+"""Read one column of a table as numbers or as categories."""
+
+from typing import Literal, TypeAlias
+
+import numpy as np
+import pandas as pd
+
+from sgdjax.data.cells import MISSING, looks_numeric, parse_number
+from sgdjax.data.table import Table
+
+_TRUTH_VALUES = {"true": 1.0, "false": 0.0}
+
+# NaN marks a missing value in both.
+Values: TypeAlias = np.ndarray | pd.Categorical
+
+
+def read_column(table: Table, position: int, kind: Literal["numbers", "text"] | None) -> Values:
+    """`kind` is what the training table had there; without it the cells decide."""
+    series, name = table.columns[position], table.names[position]
+    if isinstance(series.dtype, pd.CategoricalDtype) and kind != "numbers":
+        return _categories(*_distinct_cells(series), missing=frozenset())
+    if series.dtype.kind in "Mmc":
+        raise ValueError(
+            f"{table.origin}: column {name!r} holds {series.dtype} values; convert it to real "
+            "numbers, or leave it out with columns=[...]."
+        )
+    if series.dtype.kind in "biuf" and kind != "text":
+        numbers = series.to_numpy(dtype=np.float64, na_value=np.nan)
+    else:
+        codes, cells = _distinct_cells(series)
+        if kind == "text" or (kind is None and not _mostly_numbers(codes, cells)):
+            return _categories(codes, cells, MISSING)
+        numbers = _numbers(codes, cells, table, name)
+    if (infinite := np.flatnonzero(np.isinf(numbers))).size:
+        raise ValueError(
+            f"{table.origin}, {table.place(infinite[0])}: column {name!r} is infinite "
+            f"({infinite.size:,} in all); correct or remove those values."
+        )
+    return numbers
+
+
+def _distinct_cells(series: pd.Series) -> tuple[np.ndarray, list[str]]:
+    """The distinct cells, and for each row its position among them or -1 if it is missing."""
+    codes, distinct = pd.factorize(series)
+    # One missing value turns whole numbers into floats, and 1.0 must still be the category 1.
+    return codes, [
+        str(cell).removesuffix(".0") if isinstance(cell, float) else str(cell).strip()
+        for cell in distinct.tolist()
+    ]
+
+
+def _only_truth_values(cells: list[str]) -> bool:
+    return all(cell.lower() in _TRUTH_VALUES or cell in MISSING for cell in cells)
+
+
+def _mostly_numbers(codes: np.ndarray, cells: list[str]) -> bool:
+    """By rows or by distinct values, so that one frequent word does not make numbers categories."""
+    present = np.array([cell not in MISSING for cell in cells], dtype=bool)
+    if _only_truth_values(cells):
+        return True
+    numeric = np.array([looks_numeric(cell) for cell in cells])
+    counts = np.bincount(codes[codes >= 0], minlength=len(cells))
+    by_rows = 2 * counts[numeric].sum() >= counts[present].sum()
+    return bool(by_rows or 2 * numeric.sum() > present.sum())
+
+
+def _categories(codes: np.ndarray, cells: list[str], missing: frozenset[str]) -> pd.Categorical:
+    distinct = pd.Categorical([None if cell in missing else cell for cell in cells])
+    return pd.Categorical.from_codes(np.append(distinct.codes, -1)[codes], distinct.categories)
+
+
+def _numbers(codes: np.ndarray, cells: list[str], table: Table, name: str) -> np.ndarray:
+    numbers = np.full(len(cells) + 1, np.nan)
+    only_truth = _only_truth_values(cells)
+    for code, cell in enumerate(cells):
+        if cell in MISSING:
+            continue
+        number = _TRUTH_VALUES[cell.lower()] if only_truth else parse_number(cell, table.decimal)
+        if number is None:
+            raise ValueError(
+                f"{table.origin}, {table.place(int(np.argmax(codes == code)))}: column {name!r} "
+                f"is numeric but holds {cell[:40]!r}; {_remedy(cell)}."
+            )
+        numbers[code] = number
+    return numbers[codes]
+
+
+def _remedy(cell: str) -> str:
+    if any(parse_number(cell, mark) is not None for mark in ".,"):
+        return "use one decimal mark throughout, and name it with decimal='.' or decimal=','"
+    if looks_numeric(cell):
+        return "write plain numbers, without units, currency signs or brackets"
+    return (
+        "correct the cell, or empty it and pass drop_missing=True (if the column holds "
+        "categories, pass a DataFrame that gives it the dtype 'category')"
+    )

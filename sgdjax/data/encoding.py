@@ -1,0 +1,172 @@
+"""Turn a table into features and targets: pick columns, drop gaps, one-hot encode."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from typing import Literal
+
+import numpy as np
+import pandas as pd
+
+from sgdjax.data.cells import name_key
+from sgdjax.data.columns import Values, read_column
+from sgdjax.data.dataset import MAX_ENTRIES, Column, Dataset, Recipe
+from sgdjax.data.missing import complete_rows
+from sgdjax.data.table import Table
+
+# Above this many categories, a column that differs in most rows is taken for an identifier.
+IDENTIFIER_CATEGORIES = 1000
+
+
+def encode(
+    table: Table,
+    target: str | int | None,
+    columns: Sequence[str | int] | None,
+    like: Dataset | None,
+    drop_missing: bool,
+) -> Dataset:
+    target_at, positions = _select(table, target, columns, like)
+    kinds: Sequence[Literal["numbers", "text"] | None] = [None] * len(positions)
+    if like is not None:
+        kinds = ["text" if column.categories else "numbers" for column in like._recipe.columns]
+    values = [read_column(table, at, kind) for at, kind in zip(positions, kinds, strict=True)]
+    labels = _read_target(table, target_at, like)
+
+    gaps = zip([*positions, target_at], map(pd.isna, [*values, labels]), strict=True)
+    rows = complete_rows(
+        {table.names[at]: gap for at, gap in gaps}, drop_missing, table.origin, table.place
+    )
+    values, labels = [column[rows] for column in values], labels[rows]
+
+    if like is None:
+        described = tuple(map(_describe, [table.names[at] for at in positions], values))
+        recipe = Recipe(
+            "table", columns=described, target=table.names[target_at], header=tuple(table.names)
+        )
+        _refuse_identifiers(described, len(labels), table.origin)
+    else:
+        recipe = like._recipe
+    features = _assemble(recipe.columns, values, table.origin)
+    targets = np.array(labels, dtype=np.float64 if isinstance(labels, np.ndarray) else str)
+    names = tuple(name for column in recipe.columns for name in _feature_names(column))
+    return Dataset(features, targets, names, recipe)
+
+
+def _select(
+    table: Table,
+    target: str | int | None,
+    columns: Sequence[str | int] | None,
+    like: Dataset | None,
+) -> tuple[int, list[int]]:
+    """The positions of the target and of the feature columns."""
+    by_key = defaultdict(list)
+    for position, name in enumerate(table.names):
+        by_key[name_key(name)].append(position)
+    count = len(table.names)
+    listing = ", ".join(map(repr, table.names[:20])) + (", ..." if count > 20 else "")
+
+    def find(wanted: str | int, argument: str) -> int:
+        if isinstance(wanted, str):
+            close = by_key[name_key(wanted)]
+            found = [at for at in close if table.names[at] == wanted] or close
+        else:
+            found = [wanted % count] if -count <= wanted < count else []
+        if not found:
+            raise ValueError(
+                f"{argument}{wanted!r}, but {table.origin} has no such column; its {count:,} "
+                f"columns, counted from 0, are {listing}."
+            )
+        if len(found) > 1:
+            raise ValueError(
+                f"{argument}{wanted!r}, but {table.origin} has {len(found)} columns of that "
+                "name; give each column its own."
+            )
+        return found[0]
+
+    if target is not None:
+        target_at = find(target, "target=")
+    elif like is not None:
+        target_at = find(str(like._recipe.target), "like= has the target ")
+    else:
+        raise ValueError(
+            f"{table.origin} is a table, so it needs target=: a position such as -1 for the last "
+            f"column, or one of {listing}."
+        )
+    chosen = None if columns is None else [find(name, "columns= lists ") for name in columns]
+    if like is not None:
+        positions = [find(column.name, "like= needs ") for column in like._recipe.columns]
+        if chosen is not None and set(chosen) != set(positions):
+            raise ValueError(f"columns={columns!r} differs from those of like=; leave it out.")
+    else:
+        positions = chosen or [at for at in range(count) if at != target_at]
+
+    if not positions:
+        raise ValueError(f"{table.origin} has no column besides the target; add a feature.")
+    if target_at in positions:
+        raise ValueError(
+            f"the target {table.names[target_at]!r} is also a feature; take it out of columns=, "
+            "or choose another target=."
+        )
+    uses = Counter(table.names[at] for at in [*positions, target_at])
+    name, times = uses.most_common(1)[0]
+    if times > 1:
+        raise ValueError(
+            f"{table.origin}: the column {name!r} occurs {times} times; give each column its own "
+            "name, and list it once in columns=."
+        )
+    return target_at, positions
+
+
+def _read_target(table: Table, position: int, like: Dataset | None) -> Values:
+    if like is not None:
+        return read_column(table, position, "text" if like.targets.dtype.kind == "U" else "numbers")
+    dtype = table.columns[position].dtype
+    numbered = isinstance(dtype, pd.CategoricalDtype) and dtype.categories.dtype.kind in "biuf"
+    return read_column(table, position, "numbers" if numbered else None)
+
+
+def _describe(name: str, values: Values) -> Column:
+    if isinstance(values, np.ndarray):
+        return Column(name)
+    return Column(name, tuple(values.categories[np.unique(values.codes)].tolist()))
+
+
+def _feature_names(column: Column) -> list[str]:
+    if column.categories is None:
+        return [column.name]
+    return [f"{column.name}={category}" for category in column.categories]
+
+
+def _width(column: Column) -> int:
+    return len(column.categories) if column.categories else 1
+
+
+def _refuse_identifiers(columns: Sequence[Column], rows: int, origin: str) -> None:
+    for column in columns:
+        if _width(column) > max(IDENTIFIER_CATEGORIES, rows // 2):
+            raise ValueError(
+                f"{origin}: column {column.name!r} has {_width(column):,} different texts in "
+                f"{rows:,} rows, like an identifier, and each would become a feature; "
+                "list the other columns in columns=[...]."
+            )
+
+
+def _assemble(columns: Sequence[Column], values: Sequence[Values], origin: str) -> np.ndarray:
+    rows, width = len(values[0]), sum(map(_width, columns))
+    if rows * (width - len(columns)) > MAX_ENTRIES:
+        widest = max(columns, key=_width)
+        raise ValueError(
+            f"{origin}: one-hot encoding would make {rows:,} x {width:,} features, over the limit "
+            f"of {MAX_ENTRIES:,} added entries; column {widest.name!r} has {_width(widest):,} "
+            "categories, so merge them or leave it out with columns=[...]."
+        )
+    features = np.zeros((rows, width))
+    start = 0
+    for column, cells in zip(columns, values, strict=True):
+        if isinstance(cells, np.ndarray):
+            features[:, start] = cells
+        else:
+            codes = cells.set_categories(column.categories).codes.astype(np.intp)
+            seen = np.flatnonzero(codes >= 0)  # A category unseen in training sets no feature.
+            features[seen, start + codes[seen]] = 1
+        start += _width(column)
+    return features

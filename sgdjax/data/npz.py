@@ -1,0 +1,109 @@
+"""NumPy archives with an array of features and an array of targets."""
+
+import zipfile
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from sgdjax.data.dataset import Column, Dataset, NumberedNames, Recipe
+from sgdjax.data.missing import complete_rows
+
+FEATURE_KEYS = ("features", "x", "data")
+TARGET_KEYS = ("targets", "y", "target", "labels")
+
+
+def read_npz(
+    path: Path,
+    target: str | int | None,
+    columns: Sequence[str | int] | None,
+    like: Dataset | None,
+    drop_missing: bool,
+) -> Dataset:
+    origin = f"source='{path}'"
+    try:
+        with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
+            target_key, feature_keys = _select(archive.files, target, columns, like, origin)
+            targets = _read(archive, target_key, "biufUS", origin)
+            blocks = {key: _read(archive, key, "biuf", origin) for key in feature_keys}
+    except (OSError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        raise ValueError(
+            f"{origin} is damaged or is not a .npz archive ({error}); write it with numpy.savez."
+        ) from error
+
+    rows = targets.size
+    if targets.shape not in ((rows,), (rows, 1)):
+        raise ValueError(
+            f"{origin}: the targets {target_key!r} have shape {targets.shape}; "
+            "save one number or label an example."
+        )
+    for key, block in blocks.items():
+        if block.shape[:1] != (rows,) or block.size == 0:
+            raise ValueError(
+                f"{origin}: {key!r} has shape {block.shape} and {target_key!r} has {rows:,} "
+                "targets; save one row of features for each target, and at least one."
+            )
+    targets = targets.ravel()
+    if targets.dtype.kind == "S":
+        targets = np.char.decode(targets, "utf-8")
+    features = np.concatenate(
+        [block.reshape(rows, -1) for block in blocks.values()], axis=1, dtype=np.float64
+    )
+    names = NumberedNames(range(features.shape[1]))
+
+    not_finite = np.flatnonzero(~np.isfinite(features).all(axis=0)).tolist()
+    suspects: dict[str, np.ndarray] = {names[at]: features[:, at] for at in not_finite}
+    if targets.dtype.kind == "f":
+        suspects[target_key] = targets
+    for name, values in suspects.items():
+        if np.isinf(values).any():
+            raise ValueError(
+                f"{origin}, row {np.isinf(values).argmax()}: {name!r} is infinite; "
+                "correct or remove that value."
+            )
+    gaps = {name: np.isnan(values) for name, values in suspects.items()}
+    kept = complete_rows(gaps, drop_missing, origin, "row {}".format)
+    recipe = Recipe(columns=tuple(map(Column, feature_keys)), target=target_key)
+    return Dataset(np.ascontiguousarray(features[kept]), targets[kept], names, recipe)
+
+
+def _select(
+    keys: list[str],
+    target: str | int | None,
+    columns: Sequence[str | int] | None,
+    like: Dataset | None,
+    origin: str,
+) -> tuple[str, list[str]]:
+    """The names of the target array and of the feature arrays."""
+    if like is not None and like._recipe.target in keys:
+        target = like._recipe.target if target is None else target
+        columns = columns or [column.name for column in like._recipe.columns]
+    if target is None:
+        target = next((key for key in keys if key.lower() in TARGET_KEYS), None)
+    if target is None and keys == ["arr_0", "arr_1"]:  # numpy.savez(path, features, targets)
+        target = "arr_1"
+    others = [key for key in keys if key != target]
+    if columns is None:
+        columns = others if len(others) == 1 else [k for k in others if k.lower() in FEATURE_KEYS]
+        columns = columns if len(columns) == 1 else []
+    if target not in keys or not columns or not set(columns) <= set(others):
+        raise ValueError(
+            f"{origin} holds the arrays {keys[:20]}, which target={target!r} and "
+            f"columns={list(columns) or None!r} do not pick out; name the array of targets in "
+            "target= and the arrays of features in columns=[...]."
+        )
+    return str(target), [str(key) for key in columns]
+
+
+def _read(archive: np.lib.npyio.NpzFile, key: str, kinds: str, origin: str) -> np.ndarray:
+    try:
+        values = np.asarray(archive[key])
+    except ValueError as error:
+        raise ValueError(
+            f"{origin}: {key!r} cannot be read ({error}); save it again after .astype(float) "
+            "or, for labels, .astype(str)."
+        ) from None
+    if values.dtype.kind not in kinds:
+        raise ValueError(f"{origin}: {key!r} has dtype {values.dtype}; save real numbers.")
+    return values

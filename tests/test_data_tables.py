@@ -1,0 +1,206 @@
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from sklearn.linear_model import LogisticRegression, Ridge
+from sklearn.metrics import log_loss
+from sklearn.preprocessing import StandardScaler
+
+from sgdjax.data import load_data
+
+CLEAN = "mass,colour,kind\n1250.5,red,cat\n-0.25,blue,dog\n3000,red,cat\n"
+BODY = CLEAN.partition("\n")[2]
+FEATURES = np.array([[1250.5, 0, 1], [-0.25, 1, 0], [3000, 0, 1]])
+EUROPEAN = CLEAN.replace(",", ";").replace(".", ",")
+SAVED = {
+    "clean": CLEAN,
+    "tabs": CLEAN.replace(",", "\t"),
+    "spaces": CLEAN.replace(",", "  "),
+    "decimal commas": EUROPEAN,
+    "thousands with points": EUROPEAN.replace("1250", "1.250").replace("3000", "3.000"),
+    "thousands with commas": CLEAN.replace("1250.5", '"1,250.5"').replace("3000", '"3,000"'),
+    "windows": "\ufeff" + CLEAN.replace("\n", "\r\n"),
+    "empty rows": "\n" + CLEAN.replace("\n", "\n,,\n \n\n"),
+    "title": "Pets, by weight\n\n" + CLEAN,
+    "padded title": "sep=;\nPets;;\n;;\n" + EUROPEAN,
+    "header case": " MASS ,Colour, Kind \n" + BODY,
+    "padded cells": CLEAN.replace(",", " , "),
+    "empty columns": "".join(f",{line},,\n" for line in CLEAN.splitlines()),
+    "row labels": "".join(f"{at or ''},{line}\n" for at, line in enumerate(CLEAN.splitlines())),
+    "typeset minus": CLEAN.replace("-", "−"),
+}
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(text, **options):
+        (tmp_path / "data.csv").write_bytes(text.encode())
+        return load_data(tmp_path / "data.csv", **options)
+
+    return load
+
+
+@pytest.mark.parametrize("target", ["kind", -1])
+@pytest.mark.parametrize("text", SAVED.values(), ids=SAVED)
+def test_a_table_as_people_save_it(load, text, target):
+    data = load(text, target=target)
+    assert_array_equal(data.features, FEATURES, strict=True)
+    assert data.targets.tolist() == ["cat", "dog", "cat"]
+    assert [name.lower() for name in data.feature_names] == ["mass", "colour=blue", "colour=red"]
+
+
+def test_what_pandas_saves_comes_back(load):
+    frame = pd.DataFrame(np.random.default_rng(0).normal(size=(50, 3)), columns=["a", "b", "y"])
+    for text in (frame.to_csv(), frame.to_csv(sep=";", decimal=",")):
+        assert_allclose(load(text, target="y").features, frame[["a", "b"]], rtol=1e-12)
+
+
+def test_a_table_without_a_header_keeps_its_first_row(load):
+    assert_array_equal(load(BODY, target=2).features, FEATURES)
+    assert load("1,2\n3,4\n", target=0).targets.tolist() == [1, 3]
+    assert load("1,,\n3,4,5\n6,7,8\n", target=0, columns=[1], drop_missing=True).targets.size == 2
+
+
+def test_options_settle_what_the_file_leaves_open(load):
+    numbered, grouped = "0,1,2\n5,6,7\n", "a;y\n1,234;1\n"
+    with pytest.raises(ValueError, match=r"line 1.*header=True"):
+        load(numbered, target=2)
+    assert load(numbered, target=2, header=True).targets.tolist() == [7]
+    assert load(numbered, target=2, header=False).targets.tolist() == [2, 7]
+    with pytest.raises(ValueError, match=r"line 2: '1,234'.*decimal="):
+        load(grouped, target="y")
+    assert load(grouped, target="y", decimal=",").features.item() == 1.234
+    assert load(grouped, target="y", decimal=".").features.item() == 1234
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("T\n\na,y\n1,0\n\noops,1\n3,0\n", "line 6: column 'a' is numeric but holds 'oops'"),
+        ('a,b,y\n1,"two\nlines",0\n2,b,one\n3,b,1\n', "line 4: column 'y'.*'one'"),
+        ("a,y\n-,0\n-,0\n-,0\n1,0\n2,0\n", "line 2: column 'a'.*'-'"),
+        ("a,y\n$5,0\n$6,1\n", r"'\$5'; write plain numbers"),
+        ("a;b;y\n1,5;1.5;0\n2,5;7;1\n", "column 'b'.*'1.5'.*one decimal mark"),
+        ("a,y\n1,0\n-inf,1\n", "line 3: column 'a' is infinite"),
+        ("a,y\n1,0\nNA,NA\n,1\n", r"2 in 'a', 1 in 'y'.*line 3.*drop_missing=True"),
+        ("a,b,y\n1,,0\n2,,1\n", "every row .2 in 'b'"),
+        ("a,y\n1,0\n2,5,1\n3,0\n", "line 3: '1' lies beyond"),
+        ('a,y\n1,0\n2,"1\n3,0\n', "quotation mark"),
+        ("a,a,y\n1,2,0\n", "'a' occurs 2 times"),
+        ("a,y,y\n1,2,0\n", "2 columns of that name"),
+        ("a,b\n1,2\n", "target='y'.*'a', 'b'"),
+        ("a,y\n\n", "no rows"),
+        ("y\n1\n2\n", "single column"),
+    ],
+)
+def test_a_fault_is_named(load, text, message):
+    with pytest.raises(ValueError, match=message):
+        load(text, target="y")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({}, "needs target=.*'kind'"),
+        ({"target": 3}, "target=3.*3 columns"),
+        ({"target": "kind", "columns": ["size"]}, "columns= lists 'size'"),
+        ({"target": "kind", "columns": ["mass", "kind"]}, "also a feature"),
+    ],
+)
+def test_a_bad_choice_of_columns(load, options, message):
+    with pytest.raises(ValueError, match=message):
+        load(CLEAN, **options)
+
+
+def test_only_the_chosen_columns_decide_which_rows_are_dropped(load):
+    text = "a,b,c,y\n1,u,,0\n?,v,5,1\n3,None,6,1\n"
+    data = load(text, target="y", columns=["b", 0], drop_missing=True)
+    assert data.feature_names == ("b=None", "b=u", "a")
+    assert_array_equal(data.features, [[0, 1, 1], [1, 0, 3]])
+
+
+def test_a_test_table_gets_the_training_encoding_and_scale(load):
+    train = load(CLEAN, target=-1, standardize=True)
+    expected = StandardScaler().fit(FEATURES).transform([[7, 0, 0], [8, 0, 1]])
+    for text in ("Kind;note;COLOUR;mass\ndog;;green;7\nowl;x;red;8\n", "7,green,dog\n8,red,owl\n"):
+        test = load(text, like=train, header=text.startswith("Kind"))
+        assert_allclose(test.features, expected)
+        assert test.targets.tolist() == ["dog", "owl"]
+        assert test.feature_names == train.feature_names
+
+
+def test_text_stays_text_in_a_test_table_that_has_only_digits(load):
+    train = load("code,y\n01,02\nA,a\nB,b\n", target="y")
+    test = load("code,y\n01,02\n", like=train)
+    assert (test.features.tolist(), test.targets.tolist()) == ([[1, 0, 0]], ["02"])
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "message"),
+    [
+        ("mass,kind\n1,cat\n", {}, "like= needs 'colour'"),
+        ("mass,colour\n1,red\n", {}, "like= has the target 'kind'"),
+        ("mass,colour,kind\nbig,red,cat\n", {}, "'mass' is numeric but holds 'big'"),
+        ("1,cat\n2,cat\n", {}, "no header and 2 columns"),
+        (CLEAN, {"columns": ["mass"]}, "differs from those of like="),
+    ],
+)
+def test_a_test_table_that_does_not_fit(load, text, options, message):
+    with pytest.raises(ValueError, match=message):
+        load(text, like=load(CLEAN, target="kind"), **options)
+
+
+def test_dataframe_dtypes():
+    frame = pd.DataFrame(
+        {
+            "count": pd.array([1, None, 3], dtype="Int64"),
+            "flag": [True, True, False],
+            "zone": pd.Categorical([7, 8, 9]),
+            "y": pd.Categorical([10, 2, 2]),
+        },
+        index=["p", "q", "r"],
+    )
+    data = load_data(frame, target="y", drop_missing=True)
+    assert data.feature_names == ("count", "flag", "zone=7", "zone=9")
+    assert_array_equal(data.features, [[1, 1, 1, 0], [3, 0, 0, 1]])
+    assert data.targets.tolist() == [10, 2]
+    with pytest.raises(ValueError, match=r"1 in 'count'.*row q"):
+        load_data(frame, target="y")
+    with pytest.raises(ValueError, match="'day' holds datetime"):
+        load_data(frame.assign(day=pd.Timestamp(0)), target="y")
+    with pytest.raises(ValueError, match="without rows"):
+        load_data(frame[:0], target="y")
+
+
+@pytest.mark.parametrize(
+    ("rows", "categories", "message"), [(2000, 2000, "identifier"), (60_000, 10_000, "limit")]
+)
+def test_a_huge_one_hot_matrix_is_refused(rows, categories, message):
+    frame = pd.DataFrame({"user": [f"u{row % categories}" for row in range(rows)], "y": 1})
+    with pytest.raises(ValueError, match=rf"{message}.*columns=") as error:
+        load_data(frame, target="y")
+    assert "'user'" in str(error.value)
+
+
+def test_wine_quality_gives_the_reference_ridge_optimum(data_dir):
+    data = load_data(data_dir / "winequality-white.csv", target="quality", standardize=True)
+    assert data.features.shape == (4898, 11)
+    assert data.targets.mean() == pytest.approx(5.8779093508, abs=1e-10)
+    centred = data.targets - data.targets.mean()
+    weights = Ridge(alpha=0.01 * 4898, fit_intercept=False).fit(data.features, centred).coef_
+    value = np.mean((centred - data.features @ weights) ** 2) / 2 + 0.005 * weights @ weights
+    assert value == pytest.approx(0.2836173934, abs=1e-10)
+
+
+def test_penguins_give_the_reference_softmax_optimum(data_dir):
+    path = data_dir / "penguins.csv"
+    with pytest.raises(ValueError, match=r"2 in 'body_mass_g', 11 in 'sex'"):
+        load_data(path, target="species")
+    data = load_data(
+        path, target="species", columns=range(2, 6), drop_missing=True, standardize=True
+    )
+    assert data.features.shape == (342, 4)
+    model = LogisticRegression(C=1 / 3.42, fit_intercept=False, tol=1e-10)
+    model.fit(data.features, data.targets)
+    loss = log_loss(data.targets, model.predict_proba(data.features))
+    assert loss + 0.005 * np.sum(model.coef_**2) == pytest.approx(0.1435834173, abs=1e-9)
