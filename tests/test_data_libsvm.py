@@ -88,6 +88,12 @@ def test_the_widest_file_costs_nothing_until_it_is_centred(load):
         load("1 1:1 2147483646:2", standardize=True)
 
 
+def test_a_file_too_large_to_centre_is_refused_before_it_is_all_read(load, monkeypatch):
+    monkeypatch.setattr(libsvm, "BLOCK_CHARACTERS", 1000)
+    with pytest.raises(ValueError, match="standardize=True"):
+        load("1 1000000:1\n" * 1000 + "never reached", standardize=True)
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [

@@ -53,6 +53,8 @@ def test_standardising_copes_with_constant_and_extreme_columns():
     expected = (column - 3) / column.std()
     assert_allclose(features, np.column_stack([np.zeros(3), expected, expected]))
     pd.testing.assert_frame_equal(frame, original)
+    with pytest.raises(ValueError, match="overflows"):
+        load_data(frame.assign(huge=[1e308, -1e308, 0]), target="y", standardize=True)
 
 
 @pytest.mark.parametrize(

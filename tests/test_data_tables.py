@@ -55,6 +55,15 @@ def test_what_pandas_saves_comes_back(load):
         assert_allclose(load(text, target="y").features, frame[["a", "b"]], rtol=1e-12)
 
 
+def test_spellings_of_one_word_are_one_category(load):
+    text = "town,gene,y\nköln,Aa,No\nKöln,aa,no\nKöln,AA,no\nKo\u0308ln.,aa,yes\n"
+    train = load(text, target="y")
+    assert train.feature_names == ("town=Köln", "gene=AA", "gene=Aa", "gene=aa")
+    assert train.targets.tolist() == ["no", "no", "no", "yes"]
+    test = load("town,gene,y\nKÖLN,Aa,YES\n", like=train)
+    assert (test.features.tolist(), test.targets.tolist()) == ([[1, 0, 1, 0]], ["yes"])
+
+
 def test_a_table_without_a_header_keeps_its_first_row(load):
     assert_array_equal(load(BODY, target=2).features, FEATURES)
     assert load("1,2\n3,4\n", target=0).targets.tolist() == [1, 3]
@@ -168,6 +177,10 @@ def test_dataframe_dtypes():
         load_data(frame, target="y")
     with pytest.raises(ValueError, match="'day' holds datetime"):
         load_data(frame.assign(day=pd.Timestamp(0)), target="y")
+    with pytest.raises(ValueError, match="'tags' holds collections"):
+        load_data(frame.assign(tags=[[1], [2], [3]]), target="y")
+    with pytest.raises(ValueError, match="position or the label"):
+        load_data(frame.rename(columns={"y": 1}), target=1)
     with pytest.raises(ValueError, match="without rows"):
         load_data(frame[:0], target="y")
 

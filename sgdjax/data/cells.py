@@ -1,6 +1,7 @@
-"""How the cells of a table spell numbers and missing values."""
+"""How the cells of a table spell numbers, missing values, names and categories."""
 
 import re
+import unicodedata
 from collections.abc import Iterable
 
 # "None" and "-" are left out, because they are often real categories.
@@ -63,4 +64,11 @@ def depends_on_mark(cell: str) -> bool:
 
 def name_key(name: str) -> str:
     """A column name without the letter case and spacing that differ from file to file."""
-    return " ".join(name.replace("_", " ").split()).casefold()
+    return " ".join(unicodedata.normalize("NFKC", name).replace("_", " ").split()).casefold()
+
+
+def category_key(cell: str) -> str:
+    """The same for "Male", "MALE" and "male.". In short codes (a, A, Aa) case carries meaning."""
+    text = " ".join(unicodedata.normalize("NFKC", cell).split())
+    word = text.removesuffix(".").casefold()
+    return word if len(word) > 2 or word == "no" else text

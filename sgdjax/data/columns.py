@@ -1,35 +1,46 @@
 """Read one column of a table as numbers or as categories."""
 
+from collections.abc import Sequence
 from typing import Literal, TypeAlias
 
 import numpy as np
 import pandas as pd
 
-from sgdjax.data.cells import MISSING, looks_numeric, parse_number
+from sgdjax.data.cells import MISSING, category_key, looks_numeric, parse_number
 from sgdjax.data.table import Table
 
 _TRUTH_VALUES = {"true": 1.0, "false": 0.0}
 
 # NaN marks a missing value in both.
 Values: TypeAlias = np.ndarray | pd.Categorical
+# Numbers, these categories, or anything.
+Expected: TypeAlias = Literal["numbers"] | tuple[str, ...] | None
 
 
-def read_column(table: Table, position: int, kind: Literal["numbers", "text"] | None) -> Values:
-    """`kind` is what the training table had there; without it the cells decide."""
+def read_column(table: Table, position: int, expected: Expected) -> Values:
+    """`expected` is what the training table had there; without it the cells decide."""
+    known = () if expected is None or expected == "numbers" else expected
     series, name = table.columns[position], table.names[position]
-    if isinstance(series.dtype, pd.CategoricalDtype) and kind != "numbers":
-        return _categories(*_distinct_cells(series), missing=frozenset())
+    if isinstance(series.dtype, pd.CategoricalDtype) and expected != "numbers":
+        codes, cells = _distinct_cells(series)
+        return _categories(codes, _respelled(codes, cells, known) if known else cells)
     if series.dtype.kind in "Mmc":
         raise ValueError(
             f"{table.origin}: column {name!r} holds {series.dtype} values; convert it to real "
             "numbers, or leave it out with columns=[...]."
         )
-    if series.dtype.kind in "biuf" and kind != "text":
+    if series.dtype.kind in "biuf" and not known:
         numbers = series.to_numpy(dtype=np.float64, na_value=np.nan)
     else:
-        codes, cells = _distinct_cells(series)
-        if kind == "text" or (kind is None and not _mostly_numbers(codes, cells)):
-            return _categories(codes, cells, MISSING)
+        try:
+            codes, cells = _distinct_cells(series)
+        except TypeError as error:
+            raise ValueError(
+                f"{table.origin}: column {name!r} holds collections ({error}); give each of "
+                "their items a column."
+            ) from None
+        if known or (expected is None and not _mostly_numbers(codes, cells)):
+            return _categories(codes, _respelled(codes, cells, known))
         numbers = _numbers(codes, cells, table, name)
     if (infinite := np.flatnonzero(np.isinf(numbers))).size:
         raise ValueError(
@@ -64,8 +75,21 @@ def _mostly_numbers(codes: np.ndarray, cells: list[str]) -> bool:
     return bool(by_rows or 2 * numeric.sum() > present.sum())
 
 
-def _categories(codes: np.ndarray, cells: list[str], missing: frozenset[str]) -> pd.Categorical:
-    distinct = pd.Categorical([None if cell in missing else cell for cell in cells])
+def _respelled(codes: np.ndarray, cells: list[str], known: Sequence[str]) -> list[str | None]:
+    """Each cell in the training table's spelling, else in its commonest one; None if missing."""
+    keys = [category_key(cell) for cell in cells]
+    rarest_first = np.argsort(-np.bincount(codes[codes >= 0]), kind="stable")[::-1]
+    spellings = {keys[at]: cells[at] for at in rarest_first if cells[at] not in MISSING}
+    spellings |= {category_key(category): category for category in known}
+    exact = set(known)
+    return [
+        cell if cell in exact else None if cell in MISSING else spellings[key]
+        for cell, key in zip(cells, keys, strict=True)
+    ]
+
+
+def _categories(codes: np.ndarray, cells: Sequence[str | None]) -> pd.Categorical:
+    distinct = pd.Categorical(cells)
     return pd.Categorical.from_codes(np.append(distinct.codes, -1)[codes], distinct.categories)
 
 

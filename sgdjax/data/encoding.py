@@ -2,13 +2,12 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from typing import Literal
 
 import numpy as np
 import pandas as pd
 
 from sgdjax.data.cells import name_key
-from sgdjax.data.columns import Values, read_column
+from sgdjax.data.columns import Expected, Values, read_column
 from sgdjax.data.dataset import MAX_ENTRIES, Column, Dataset, Recipe
 from sgdjax.data.missing import complete_rows
 from sgdjax.data.table import Table
@@ -25,9 +24,9 @@ def encode(
     drop_missing: bool,
 ) -> Dataset:
     target_at, positions = _select(table, target, columns, like)
-    kinds: Sequence[Literal["numbers", "text"] | None] = [None] * len(positions)
+    kinds: Sequence[Expected] = [None] * len(positions)
     if like is not None:
-        kinds = ["text" if column.categories else "numbers" for column in like._recipe.columns]
+        kinds = [column.categories or "numbers" for column in like._recipe.columns]
     values = [read_column(table, at, kind) for at, kind in zip(positions, kinds, strict=True)]
     labels = _read_target(table, target_at, like)
 
@@ -118,7 +117,9 @@ def _select(
 
 def _read_target(table: Table, position: int, like: Dataset | None) -> Values:
     if like is not None:
-        return read_column(table, position, "text" if like.targets.dtype.kind == "U" else "numbers")
+        is_text = like.targets.dtype.kind == "U"
+        labels = tuple(np.unique(like.targets).tolist()) if is_text else ()
+        return read_column(table, position, labels or "numbers")
     dtype = table.columns[position].dtype
     numbered = isinstance(dtype, pd.CategoricalDtype) and dtype.categories.dtype.kind in "biuf"
     return read_column(table, position, "numbers" if numbered else None)

@@ -14,6 +14,7 @@ from scipy import sparse
 from sgdjax.data.dataset import Dataset, NumberedNames, Recipe
 from sgdjax.data.files import open_text
 from sgdjax.data.missing import complete_rows
+from sgdjax.data.scaling import check_room_to_centre
 
 MAX_INDEX = 2**31 - 2  # The width then fits an int32 whether indices start at 0 or 1.
 BLOCK_CHARACTERS = 1 << 22
@@ -25,8 +26,9 @@ def looks_like_libsvm(lines: list[str]) -> bool:
     return any(map(_LABEL_AND_PAIR.match, lines))
 
 
-def read_libsvm(path: Path, like: Dataset | None, drop_missing: bool) -> Dataset:
-    features, targets = _read_blocks(path)
+def read_libsvm(path: Path, like: Dataset | None, drop_missing: bool, centred: bool) -> Dataset:
+    """`centred` says that the zeros will be filled in, so a file too large for it fails early."""
+    features, targets = _read_blocks(path, like, centred)
     if like is not None:
         first_index, width = like._recipe.first_index, like.features.shape[1]
     elif features.nnz == 0:
@@ -70,10 +72,10 @@ def _line_of(row: int, path: Path) -> str:
         return f"line {next(islice(lines, row, None))}"
 
 
-def _read_blocks(path: Path) -> tuple[Any, np.ndarray]:
+def _read_blocks(path: Path, like: Dataset | None, centred: bool) -> tuple[Any, np.ndarray]:
     """The file with its indices as written. Blocks keep the memory near 12 bytes a non-zero."""
     values, indices, lengths, labels = array("d"), array("i"), array("q", [0]), array("d")
-    first_line = 1
+    first_line, width = 1, 0
     with open_text(path) as text:
         while lines := text.readlines(BLOCK_CHARACTERS):
             block, targets = _parse(lines, first_line, path)
@@ -82,6 +84,10 @@ def _read_blocks(path: Path) -> tuple[Any, np.ndarray]:
             lengths.frombytes(np.diff(block.indptr).astype(np.int64).tobytes())
             labels.frombytes(targets.tobytes())
             first_line += len(lines)
+            if centred:
+                width = max(width, int(block.indices.max(initial=0)))
+                kept = width if like is None else like.features.shape[1]
+                check_room_to_centre(len(labels), kept, len(values))
     if not labels:
         raise ValueError(f"source='{path}' has no examples, only comments and blank lines.")
     parts = np.frombuffer(values), np.frombuffer(indices, np.intc), np.cumsum(lengths)

@@ -68,20 +68,23 @@ def load_data(
     _check_options(target, like, standardize, header, decimal)
     source, form = _identify(source, expects_table=target is not None)
     _check_fit(form, like, target=target, columns=columns, header=header, decimal=decimal)
+    scaling = None if like is None else like._recipe.scaling
 
     if form == "built-in data set":
         dataset = builtin.read_builtin(str(source))
     elif form == "LIBSVM file":
-        dataset = read_libsvm(Path(source), like, drop_missing)
+        dataset = read_libsvm(
+            Path(source), like, drop_missing, centred=standardize or bool(scaling)
+        )
     elif form == "NumPy archive":
         dataset = read_npz(Path(source), target, columns, like, drop_missing)
     else:
         from sgdjax.data import encoding, table  # These import pandas.
 
+        asked = [target, *(columns or ()), like and like._recipe.target]
         if form == "DataFrame":
-            cells = table.from_frame(source, decimal)
+            cells = table.from_frame(source, asked, decimal)
         else:
-            asked = [target, *(columns or ()), like and like._recipe.target]
             names = [name for name in asked if isinstance(name, str)]
             cells = table.from_file(Path(source), names, header, decimal, like)
         dataset = encoding.encode(cells, target, columns, like, drop_missing)
@@ -94,7 +97,7 @@ def load_data(
             f"{like.features.shape[1]:,}; arrays carry no column names, so save the same columns."
         )
     dataset = replace(dataset, feature_names=like.feature_names)
-    return standardized(dataset, like._recipe.scaling) if like._recipe.scaling else dataset
+    return standardized(dataset, scaling) if scaling else dataset
 
 
 def _is_column(value: object) -> bool:

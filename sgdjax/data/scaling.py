@@ -11,10 +11,17 @@ from sgdjax.data.dataset import MAX_ENTRIES, Dataset, Scaling
 def standardized(dataset: Dataset, scaling: Scaling | None) -> Dataset:
     """Apply `scaling`, or the data's own. Dense features are overwritten."""
     is_sparse = not isinstance(dataset.features, np.ndarray)
-    features = _filled_in(dataset.features) if is_sparse else dataset.features
-    scaling = scaling or _measure(features)
-    features -= scaling.mean
-    features /= scaling.deviation
+    features = dataset.features.toarray() if is_sparse else dataset.features
+    try:
+        with np.errstate(over="raise"):
+            scaling = scaling or _measure(features)
+            features -= scaling.mean
+            features /= scaling.deviation
+    except FloatingPointError:
+        raise ValueError(
+            "standardize=True overflows float64; rescale the features with values near 1e308, "
+            "or remove such values if they stand for missing ones."
+        ) from None
     return replace(
         dataset,
         features=_as_csr(features) if is_sparse else features,
@@ -36,17 +43,15 @@ def _measure(features: np.ndarray) -> Scaling:
     return Scaling(mean, np.where(constant, 1.0, spread * np.sqrt(squares / len(features))))
 
 
-def _filled_in(features: Any) -> np.ndarray:
-    rows, width = features.shape
+def check_room_to_centre(rows: int, width: int, non_zeros: int) -> None:
     # The column statistics cost about eight rows. A file stored nearly dense hardly grows.
-    if (rows + 8) * width > max(MAX_ENTRIES, 2 * features.nnz):
+    if (rows + 8) * width > max(MAX_ENTRIES, 2 * non_zeros):
         raise ValueError(
-            f"standardize=True would centre {rows:,} x {width:,} sparse features, which fills in "
-            f"their zeros and needs over the limit of {MAX_ENTRIES:,} entries; leave it out (for "
-            "the training file too), and scale without centring if you need to, as "
+            f"standardize=True would fill in the zeros of at least {rows:,} x {width:,} sparse "
+            f"features, over the limit of {MAX_ENTRIES:,} entries; leave it out (for the "
+            "training file too), and scale without centring if you need to, as "
             "sklearn.preprocessing.maxabs_scale(data.features) does."
         )
-    return features.toarray()
 
 
 def _as_csr(features: np.ndarray) -> Any:

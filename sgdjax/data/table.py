@@ -26,9 +26,15 @@ class Table:
     place: Callable[[int], str]
 
 
-def from_frame(frame: pd.DataFrame, decimal: str | None) -> Table:
+def from_frame(frame: pd.DataFrame, asked: Collection[object], decimal: str | None) -> Table:
     if len(frame) == 0:
         raise ValueError("source is a DataFrame without rows; pass one with data.")
+    for position, label in enumerate(frame.columns):
+        if isinstance(label, int) and label != position and label in asked:
+            raise ValueError(
+                f"{label} could be a position or the label of the DataFrame's column at position "
+                f"{position}; give target= and columns= labels as strings, like '{label}'."
+            )
     names = [str(name).strip() for name in frame.columns]
     columns = [column for _, column in frame.items()]
     return Table(names, columns, decimal, "the DataFrame", lambda row: f"row {frame.index[row]}")
