@@ -1,0 +1,98 @@
+"""Counter-based random numbers: a draw is a function of the key, the step and a slot.
+
+Everything is elementwise uint32 arithmetic, written with operators only, so the same lines run
+in NumPy, in JAX and inside the fused kernels, whatever the x64 flag.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+Words = tuple[Any, Any]
+
+# Slots that no batch reaches name the other things that a run draws.
+NOISE, START, PERMUTATION, PROBE = (np.uint32(2**32 - offset) for offset in range(1, 5))
+
+# A round of swap-or-not halves the dependence between any two positions.
+_SHUFFLE_ROUNDS = 32
+_ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
+
+
+def threefry(key: Words, first: Any, second: Any) -> Words:
+    """Threefry-2x32 with 20 rounds (Salmon et al., 2011), unrolled so that it vectorises."""
+    keys = (key[0], key[1], key[0] ^ key[1] ^ np.uint32(0x1BD11BDA))
+    first, second = first + keys[0], second + keys[1]
+    for group in range(5):
+        for bits in _ROTATIONS[group % 2]:
+            first = first + second
+            second = ((second << bits) | (second >> (32 - bits))) ^ first
+        first = first + keys[(group + 1) % 3]
+        second = second + (keys[(group + 2) % 3] + np.uint32(group + 1))
+    return first, second
+
+
+def random_words(key: Words, step: Any, slot: Any) -> Words:
+    # The top bit keeps these counters apart from those of jax.random.split and fold_in.
+    return threefry(key, step | np.uint32(2**31), slot)
+
+
+def _high_product(word: Any, factor: int) -> Any:
+    """The upper half of word·factor, from 16-bit pieces because uint64 needs x64."""
+    low, high = word & 0xFFFF, word >> 16
+    factor_low, factor_high = np.uint32(factor & 0xFFFF), np.uint32(factor >> 16)
+    middle = high * factor_low + ((low * factor_low) >> 16)
+    if factor_high == 0:
+        return middle >> 16
+    return high * factor_high + (middle >> 16) + ((low * factor_high + (middle & 0xFFFF)) >> 16)
+
+
+def uniform_below(words: Words, limit: int, xp: Any) -> Any:
+    """floor(limit·u) for the 64-bit fraction u; 32 bits would visibly favour some rows."""
+    lower = words[0] * np.uint32(limit)
+    carries = lower + _high_product(words[1], limit) < lower
+    upper = _high_product(words[0], limit)
+    return xp.where(carries, upper + 1, upper)
+
+
+def _mix(word: Any) -> Any:
+    word = (word ^ (word >> 16)) * np.uint32(0x85EBCA6B)
+    word = (word ^ (word >> 13)) * np.uint32(0xC2B2AE35)
+    return word ^ (word >> 16)
+
+
+def permuted(words: Words, position: Any, size: int, xp: Any, repeat: Callable[..., Any]) -> Any:
+    """Where a random permutation of range(size) sends `position`, without storing it.
+
+    The swap-or-not shuffle (Hoang, Morris and Rogaway, 2012). `repeat` is a `fori_loop`.
+    """
+
+    def swap_or_not(_: Any, carry: Words) -> Words:
+        position, counter = carry
+        round_key = _mix(counter)
+        pivot = _high_product(round_key, size)
+        partner = xp.where(pivot < position, pivot + np.uint32(size), pivot) - position
+        coin = _mix((xp.maximum(position, partner) + round_key) ^ words[1]) >> 31
+        return xp.where(coin == 1, partner, position), counter + np.uint32(0x9E3779B9)
+
+    return repeat(0, _SHUFFLE_ROUNDS, swap_or_not, (position, words[0]))[0]
+
+
+def key_words(key: Any) -> jax.Array:
+    """The two uint32 words that stand for a JAX key of any kind."""
+    typed = isinstance(key, jax.Array) and jnp.issubdtype(key.dtype, jax.dtypes.prng_key)
+    data = jax.random.key_data(key) if typed else key
+    if getattr(data, "dtype", None) != np.uint32 or data.ndim != 1:
+        raise TypeError(f"key={key!r} is not a single JAX key; pass jax.random.key(0).")
+    return jnp.asarray(data[-2:])
+
+
+def as_key(words: jax.Array) -> jax.Array:
+    return jax.random.wrap_key_data(words, impl="threefry2x32")
+
+
+def derived_key(words: jax.Array, step: Any, slot: np.uint32) -> jax.Array:
+    step = jnp.asarray(step).astype(jnp.uint32)
+    return as_key(jnp.stack(random_words((words[0], words[1]), step, jnp.asarray(slot))))

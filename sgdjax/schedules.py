@@ -1,0 +1,73 @@
+"""Schedules k -> value, for step sizes and batch sizes. Each is also an optax schedule."""
+
+from typing import Any, ClassVar
+
+import equinox as eqx
+import jax.numpy as jnp
+
+from .settings import Schedule, describe, number
+
+__all__ = ["bottou", "decreasing", "geometric"]
+
+
+class _Formula(eqx.Module):
+    def __repr__(self) -> str:
+        shown = ", ".join(f"{name}={describe(value)}" for name, value in vars(self).items())
+        return f"{type(self).__name__.lower()}({shown})"
+
+
+class Decreasing(_Formula):
+    smoothness: Any
+    strong_convexity: Any
+    accepts_numpy: ClassVar[bool] = True
+
+    def __call__(self, step: Any) -> Any:
+        return 2 / (2 * self.smoothness + step * self.strong_convexity)
+
+
+class Bottou(_Formula):
+    first_gain: Any
+    l2: Any
+    exponent: Any
+    accepts_numpy: ClassVar[bool] = True
+
+    def __call__(self, step: Any) -> Any:
+        return self.first_gain / (1 + step * (self.l2 * self.first_gain)) ** self.exponent
+
+
+class Geometric(_Formula):
+    rate: Any
+    first: Any
+    maximum: Any
+
+    def __call__(self, step: Any) -> Any:
+        rate, first, maximum = (
+            jnp.asarray(value, jnp.float32) for value in (self.rate, self.first, self.maximum)
+        )
+        return jnp.minimum(first * rate ** jnp.asarray(step, jnp.float32), maximum)
+
+
+def decreasing(smoothness: float, strong_convexity: float) -> Schedule:
+    """The step 2/(2L + kγ), under which the expected gap falls like 1/k."""
+    return Decreasing(
+        number("smoothness", smoothness, positive=True),
+        number("strong_convexity", strong_convexity, positive=True),
+    )
+
+
+def bottou(first_gain: float, l2: float, *, exponent: float = 1.0) -> Schedule:
+    """Bottou's gain g/(1 + l2·g·k)^exponent: exponent 1 for SGD and 0.75 for averaged SGD.
+
+    `l2` stands in for the Hessian's smallest eigenvalue. Without a ridge penalty, pass an
+    estimate of that eigenvalue, since at 0 the gain never decays.
+    """
+    return Bottou(number("first_gain", first_gain), number("l2", l2), number("exponent", exponent))
+
+
+def geometric(rate: float, *, first: float = 1, maximum: float = 2**20) -> Schedule:
+    """min(first·rate^k, maximum), for a growing batch. Samplers round it up."""
+    return Geometric(
+        number("rate", rate, positive=True),
+        number("first", first, positive=True),
+        number("maximum", maximum, positive=True),
+    )

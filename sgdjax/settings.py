@@ -1,0 +1,97 @@
+"""Checking the numbers and schedules that users pass, and storing them as pytrees."""
+
+import numbers
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .precision import float64_on_host, is_traced
+
+Schedule = Callable[[Any], Any]
+Setting = Any  # a number, or a schedule k -> number
+
+MAX_STEPS = 2**31 - 1
+
+
+def count(name: str, value: Any, minimum: int = 1, maximum: int = MAX_STEPS) -> int:
+    """A whole number in range; 1e6 is as good as 1_000_000."""
+    if is_traced(value):
+        raise TypeError(f"{name} is traced, but it sets array shapes; pass a Python int.")
+    scalar = np.asarray(value)
+    if scalar.ndim or scalar.dtype.kind not in "iuf" or not float(scalar).is_integer():
+        raise ValueError(f"{name}={value!r} is not a whole number; pass an int >= {minimum}.")
+    if scalar < minimum:
+        raise ValueError(f"{name}={value} is too small; it must be at least {minimum}.")
+    if scalar > maximum:
+        raise ValueError(f"{name}={value} is above the limit of {maximum:,}; lower it.")
+    return int(scalar)
+
+
+def number(name: str, value: Any, *, positive: bool = False, below: float = np.inf) -> Any:
+    """A nonnegative scalar as a float64 leaf: `jit` rounds it, and the host sees every digit."""
+    if is_traced(value):
+        return value
+    is_array = isinstance(value, np.ndarray | jax.Array) and value.ndim == 0
+    if not (isinstance(value, numbers.Real) or is_array):
+        raise TypeError(f"{name}={value!r} is not a number; pass a single float.")
+    scalar = np.array(value, np.float64)
+    if not (0 <= scalar < below) or (positive and scalar == 0):
+        wanted = "positive" if positive else "zero or positive"
+        limit = "finite" if below == np.inf else f"below {below:g}"
+        raise ValueError(f"{name}={float(scalar):g} is out of range; make it {wanted} and {limit}.")
+    return scalar
+
+
+def is_zero(value: Any) -> bool:
+    """Is this setting known, before tracing, to be switched off?"""
+    return not callable(value) and not is_traced(value) and bool(value == 0)
+
+
+class UserSchedule(eqx.Module):
+    """Holds a plain function, such as an optax schedule, out of `jit`'s sight."""
+
+    function: Schedule = eqx.field(static=True)
+
+    def __call__(self, step: Any) -> Any:
+        return self.function(step)
+
+
+def number_or_schedule(name: str, value: Setting, *, below: float = np.inf) -> Setting:
+    if not callable(value):
+        return number(name, value, below=below)
+    schedule = value if isinstance(value, eqx.Module) else UserSchedule(value)
+    first = schedule(jnp.zeros((), jnp.int32))  # type: ignore[operator]
+    number(f"{name}(0)", first, below=below)
+    return schedule
+
+
+def describe(setting: Setting) -> str:
+    if isinstance(setting, UserSchedule):
+        return f"<{getattr(setting.function, '__name__', 'schedule').strip('<>')}>"
+    is_float = np.ndim(setting) == 0 and getattr(setting, "dtype", None) in (np.float32, np.float64)
+    return f"{float(setting):.6g}" if is_float and not is_traced(setting) else repr(setting)
+
+
+def at_step(setting: Setting, step: jax.Array) -> jax.Array:
+    return jnp.asarray(setting(step) if callable(setting) else setting)
+
+
+@eqx.filter_jit
+def _tabulate(setting: Setting, steps: Any) -> jax.Array:
+    return jax.vmap(lambda step: at_step(setting, step).astype(float))(steps)
+
+
+def table(setting: Setting, stop: int, start: int = 0) -> np.ndarray:
+    """The setting at steps start..stop-1, in float64."""
+    if not callable(setting):
+        return np.broadcast_to(np.float64(setting), (stop - start,))
+    if getattr(setting, "accepts_numpy", False):
+        return np.asarray(setting(np.arange(start, stop)), np.float64)
+    # Lengths are rounded up to a power of two, so that few shapes are ever compiled.
+    padded = max(1024, 1 << (stop - start - 1).bit_length())
+    with float64_on_host():
+        return np.asarray(_tabulate(setting, np.arange(start, start + padded)))[: stop - start]

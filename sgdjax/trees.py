@@ -1,0 +1,81 @@
+"""Pytrees as vectors, and pytrees that hold more than arrays."""
+
+import abc
+from typing import TYPE_CHECKING, Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+PyTree = Any
+
+# A base for modules that write their own `__init__`. Type checkers take any equinox module for
+# a dataclass, and would give its subclasses a constructor made of the fields.
+if TYPE_CHECKING:
+    Module = abc.ABC
+else:
+    Module = eqx.Module
+
+
+def add_scaled(x: PyTree, factor: Any, direction: PyTree) -> PyTree:
+    """x + factor·direction, in the dtypes of x."""
+    return jax.tree.map(
+        lambda leaf, along: leaf + jnp.asarray(factor, leaf.dtype) * along.astype(leaf.dtype),
+        x,
+        direction,
+    )
+
+
+def scale(factor: Any, x: PyTree) -> PyTree:
+    return jax.tree.map(lambda leaf: jnp.asarray(factor, leaf.dtype) * leaf, x)
+
+
+def cast_like(x: PyTree, model: PyTree) -> PyTree:
+    return jax.tree.map(lambda leaf, like: jnp.asarray(leaf, like.dtype), x, model)
+
+
+def floats_as_arrays(tree: PyTree) -> PyTree:
+    return jax.tree.map(lambda leaf: np.array(leaf) if isinstance(leaf, float) else leaf, tree)
+
+
+def subtract(x: PyTree, y: PyTree) -> PyTree:
+    return jax.tree.map(jnp.subtract, x, y)
+
+
+def zeros_like(x: PyTree) -> PyTree:
+    return jax.tree.map(jnp.zeros_like, x)
+
+
+def select(condition: Any, chosen: PyTree, otherwise: PyTree) -> PyTree:
+    return jax.tree.map(lambda one, other: jnp.where(condition, one, other), chosen, otherwise)
+
+
+def norm_sq(x: PyTree) -> jax.Array:
+    return jnp.asarray(sum(jnp.sum(leaf**2) for leaf in jax.tree.leaves(x)))
+
+
+def coarsest_dtype(x: PyTree) -> np.dtype:
+    return min((leaf.dtype for leaf in jax.tree.leaves(x)), key=lambda dtype: dtype.itemsize)
+
+
+def flat_on_host(x: PyTree) -> np.ndarray:
+    return np.concatenate([np.ravel(np.asarray(leaf, np.float64)) for leaf in jax.tree.leaves(x)])
+
+
+class Sealed(Module):
+    """Any pytree made safe for `jit` and `scan`: what is not an array becomes static."""
+
+    arrays: tuple[Any, ...]
+    others: tuple[Any, ...] = eqx.field(static=True)
+    structure: Any = eqx.field(static=True)
+
+    def __init__(self, tree: PyTree):
+        leaves, self.structure = jax.tree.flatten(tree)
+        self.arrays = tuple(leaf if eqx.is_array(leaf) else None for leaf in leaves)
+        self.others = tuple(None if eqx.is_array(leaf) else leaf for leaf in leaves)
+
+    def open(self) -> PyTree:
+        pairs = zip(self.arrays, self.others, strict=True)
+        leaves = [other if array is None else array for array, other in pairs]
+        return jax.tree.unflatten(self.structure, leaves)
