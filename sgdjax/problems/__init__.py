@@ -1,0 +1,1 @@
+"""Objectives, with their constants and optima."""

@@ -1,0 +1,134 @@
+"""What every problem offers to methods and to the loop."""
+
+import abc
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+
+from .. import trees
+from ..sampling import Batch, Examples
+from ..settings import is_zero, number
+from ..trees import Module, PyTree
+
+
+def soft_threshold(xp: Any, values: Any, amount: Any) -> Any:
+    return values - xp.minimum(xp.maximum(values, -amount), amount)
+
+
+class Frozen(trees.Sealed):
+    """A run's context when it is the part of x that methods do not move."""
+
+
+def assembled(moving: PyTree, context: Any) -> PyTree:
+    """The x that users see."""
+    return eqx.combine(moving, context.open()) if isinstance(context, Frozen) else moving
+
+
+class Problem(Module):
+    """f(x) = mean loss + l2/2·|x|² + l1·|x|₁."""
+
+    l2: Any
+    l1: Any
+    has_l1: bool = eqx.field(static=True)
+
+    def _set_penalties(self, l2: Any, l1: Any) -> None:
+        self.l2 = number("l2", l2)
+        self.l1 = number("l1", l1)
+        self.has_l1 = not is_zero(self.l1)
+
+    @property
+    @abc.abstractmethod
+    def num_examples(self) -> int: ...
+
+    @abc.abstractmethod
+    def loss_on(self, x: PyTree, examples: Examples | None) -> jax.Array:
+        """The examples' losses weighted by their shares; None means the mean over all."""
+
+    @abc.abstractmethod
+    def begin(self, x0: PyTree | None, key: jax.Array) -> tuple[PyTree, Any]:
+        """Split a start into the arrays that methods move and a context fixed for the run."""
+
+    def loss_gradient_on(self, x: PyTree, examples: Examples | None) -> PyTree:
+        return jax.grad(self.loss_on)(x, examples)
+
+    def within(self, context: Any) -> "Problem":
+        """This problem as one run sees it."""
+        return self
+
+    def for_step(self, batch: Batch) -> tuple["Problem", Batch]:
+        """This problem as one step sees it; a population draws its fresh examples here."""
+        return self, batch
+
+    @property
+    def metric_names(self) -> tuple[str, ...]:
+        """Methods of x that can be recorded by their name."""
+        return ("risk", "error") if hasattr(self, "error") else ("risk",)
+
+    @property
+    def needs_key(self) -> bool:
+        return False
+
+    @property
+    def is_smooth(self) -> bool:
+        return not self.has_l1
+
+    @property
+    def floats_per_example(self) -> int:
+        """Roughly the working memory of one example in a batch, for sizing chunks of seeds."""
+        return 1
+
+    @property
+    def floats_per_pass(self) -> int:
+        """The same for one evaluation of the whole objective."""
+        return 8 * self.floats_per_example * min(self.num_examples, 2048)
+
+    def penalised(self, x: PyTree) -> PyTree:
+        """x with zeros in place of whatever the penalties leave alone."""
+        return x
+
+    def penalty(self, x: PyTree) -> jax.Array:
+        x = self.penalised(x)
+        total = self.l2 / 2 * trees.norm_sq(x)
+        if self.has_l1:
+            # sign·x has slope 0 at 0, where `abs` has slope 1.
+            total += self.l1 * sum(jnp.sum(jnp.sign(leaf) * leaf) for leaf in jax.tree.leaves(x))
+        return total.astype(jnp.result_type(*jax.tree.leaves(x)))
+
+    def risk(self, x: PyTree) -> jax.Array:
+        """The mean loss, without penalties."""
+        return self.loss_on(x, None)
+
+    def value(self, x: PyTree) -> jax.Array:
+        """The whole objective."""
+        return self.risk(x) + self.penalty(x)
+
+    def gradient(self, x: PyTree) -> PyTree:
+        """The gradient of the mean loss and the l2 penalty. The l1 penalty is left out."""
+        return trees.add_scaled(self.loss_gradient_on(x, None), self.l2, self.penalised(x))
+
+    def excess(self, x: PyTree, reference: PyTree) -> jax.Array:
+        """f(x) - f(reference)."""
+        return self.value(x) - self.value(reference)
+
+    def batch_value(self, x: PyTree, batch: Batch) -> jax.Array:
+        loss = batch.mean(lambda examples: self.loss_on(x, examples), keyed=self.needs_key)
+        return loss + self.penalty(x)
+
+    def batch_loss_gradient(self, x: PyTree, batch: Batch) -> PyTree:
+        return batch.mean(lambda examples: self.loss_gradient_on(x, examples), keyed=self.needs_key)
+
+    def batch_gradient(self, x: PyTree, batch: Batch) -> PyTree:
+        return trees.add_scaled(self.batch_loss_gradient(x, batch), self.l2, self.penalised(x))
+
+    def prox(self, x: PyTree, step_size: Any) -> PyTree:
+        """The proximal map of step_size·l1·|x|₁, which gives exact zeros."""
+        if not self.has_l1:
+            return x
+
+        def shrink(leaf: jax.Array, penalised: jax.Array) -> jax.Array:
+            amount = jnp.asarray(step_size * self.l1, leaf.dtype)
+            return leaf - penalised + soft_threshold(jnp, penalised, amount)
+
+        return jax.tree.map(shrink, x, self.penalised(x))

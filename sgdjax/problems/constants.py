@@ -1,0 +1,101 @@
+"""`constants`: smoothness, strong convexity and gradient noise, computed from the data."""
+
+import numpy as np
+
+from ..precision import is_traced, notes
+from .base import Problem
+from .facts import Constants, NoOptimum
+from .finite_sum import FiniteSum
+from .host import DENSE_WIDTH, HostLinear, on_host
+from .linear import Linear
+from .losses import SquaredLoss
+from .optimum import linear_optimum
+from .rows import is_sparse
+
+
+def _smoothness(host: HostLinear) -> float:
+    bound = host.loss.curvature_bound
+    if bound == np.inf:
+        return np.inf
+    if host.width <= DENSE_WIDTH:
+        envelope = bound * host.covariance + host.l2 * np.diag(host.mask)
+        return float(np.linalg.eigvalsh(envelope)[-1])
+    if not host.row_norms_sq.any():
+        return host.l2
+
+    from scipy.sparse.linalg import LinearOperator, eigsh
+
+    def product(vector: np.ndarray) -> np.ndarray:
+        return bound * host.pull_back(host.matrix @ vector) + host.l2 * host.mask * vector
+
+    operator = LinearOperator((host.width, host.width), product, dtype=float)
+    start = np.random.default_rng(0).standard_normal(host.width)
+    return float(eigsh(operator, 1, v0=start, tol=1e-10, return_eigenvectors=False)[0])
+
+
+def _max_smoothness(host: HostLinear) -> float:
+    bound = host.loss.curvature_bound
+    return bound if bound == np.inf else bound * (host.weights * host.row_norms_sq).max() + host.l2
+
+
+def _strong_convexity(host: HostLinear) -> float:
+    from_ridge = 0.0 if host.intercept else host.l2
+    if not isinstance(host.loss, SquaredLoss) or host.width > DENSE_WIDTH:
+        return from_ridge
+    spectrum = np.linalg.eigvalsh(host.quadratic_hessian)
+    is_singular = spectrum[0] <= host.width * np.finfo(float).eps * spectrum[-1]
+    return from_ridge if is_singular else max(spectrum[0], from_ridge)
+
+
+def _shares_one_hessian(host: HostLinear) -> bool:
+    """Is weight_j·a_j a_j' the same for all j? Then least squares has a constant variance."""
+    sizes = host.weights * host.row_norms_sq
+    first = host.matrix[[0]].toarray()[0] if is_sparse(host.matrix) else host.matrix[0]
+    overlaps = host.weights * host.weights[0] * (host.matrix @ first) ** 2
+    return bool(
+        np.allclose(sizes, sizes[0], rtol=1e-14, atol=0)
+        and np.allclose(overlaps, sizes[0] ** 2, rtol=1e-14, atol=0)
+    )
+
+
+def _variance_at_optimum(host: HostLinear) -> float | None:
+    try:
+        found = linear_optimum(host)
+    except NoOptimum:
+        return None
+    return host.variance(found.x) if found.is_certified else None
+
+
+def _variance_bound(host: HostLinear) -> float | None:
+    if host.loss.slope_bound is not None:
+        return host.loss.slope_bound**2 * np.mean(host.weights**2 * host.row_norms_sq)
+    if isinstance(host.loss, SquaredLoss) and _shares_one_hessian(host):
+        return _variance_at_optimum(host)
+    return None
+
+
+def constants(problem: Problem) -> Constants:
+    """The constants of a problem, in float64; each is computed when it is first read.
+
+    Linear problems compute them from their data and sample weights, without a d × d matrix
+    beyond 1,024 features (there the strong convexity of least squares is just `l2`). A
+    `FiniteSum` has those that were stated for it.
+    """
+    if isinstance(problem, FiniteSum):
+        return problem.stated
+    if not isinstance(problem, Linear):
+        return Constants()
+    if is_traced(problem):
+        raise TypeError("problem is traced; call constants outside jit, vmap and grad.")
+    cache, host = notes(problem), on_host(problem)
+    if "constants" not in cache:
+        cache["constants"] = Constants(
+            smoothness=lambda: float(_smoothness(host)),
+            max_smoothness=lambda: float(_max_smoothness(host)),
+            strong_convexity=lambda: float(_strong_convexity(host)),
+            variance_bound=lambda: _variance_bound(host),
+            variance_at_optimum=lambda: _variance_at_optimum(host),
+            lower_bound=0.0,
+            convex=True,
+        )
+    return cache["constants"]

@@ -1,0 +1,88 @@
+"""What can be known about a problem: its constants and its optimum."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+
+class NoOptimum(ValueError):
+    """The problem has no minimiser, or none that can be certified."""
+
+
+class _OnDemand:
+    """A dataclass field that may hold a function, which is called when the field is first read."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def __get__(self, instance: Any, owner: type) -> Any:
+        if instance is None:
+            return None
+        stored = vars(instance)
+        if callable(stored[self.name]):
+            stored[self.name] = stored[self.name]()
+        return stored[self.name]
+
+    def __set__(self, instance: Any, value: Any) -> None:
+        if not (value is None or callable(value)):
+            value = float(value)
+            if not value >= 0:
+                raise ValueError(f"{self.name}={value} is not a nonnegative number; correct it.")
+        vars(instance)[self.name] = value
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Constants:
+    """The numbers that theorems need. None means unknown; an l1 penalty is not included.
+
+    Attributes:
+        smoothness: L_f, a Lipschitz constant of ∇f; infinite for a nonsmooth loss.
+        max_smoothness: L_max, a Lipschitz constant of every example's gradient.
+        strong_convexity: γ, such that f - γ|x|²/2 is convex.
+        variance_bound: M, a bound everywhere on the variance of one example's gradient.
+        variance_at_optimum: that variance at the minimiser. It is not a substitute for M.
+        lower_bound: a value that no example's objective goes below.
+        convex: whether every example's objective is convex.
+    """
+
+    smoothness: Any = _OnDemand()
+    max_smoothness: Any = _OnDemand()
+    strong_convexity: Any = _OnDemand()
+    variance_bound: Any = _OnDemand()
+    variance_at_optimum: Any = _OnDemand()
+    lower_bound: float | None = None
+    convex: bool | None = None
+
+    def overridden(self, stated: "Constants | Mapping[str, Any] | None") -> "Constants":
+        """These constants, except for those that `stated` gives."""
+        known = vars(as_constants(stated))
+        return Constants(
+            **{**vars(self), **{name: value for name, value in known.items() if value is not None}}
+        )
+
+
+def as_constants(stated: Constants | Mapping[str, Any] | None) -> Constants:
+    if isinstance(stated, Constants):
+        return stated
+    names = [field.name for field in dataclasses.fields(Constants)]
+    if stated is not None and not (isinstance(stated, Mapping) and set(stated) <= set(names)):
+        raise ValueError(
+            f"constants={stated!r} is not understood; pass Constants(...) or a dict with keys "
+            f"among {', '.join(names)}."
+        )
+    return Constants(**(stated or {}))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Optimum:
+    """A minimiser in float64. The least value of f lies in [value - certificate, value]."""
+
+    x: Any
+    value: float
+    certificate: float
+
+    @property
+    def is_certified(self) -> bool:
+        return bool(np.isfinite(self.certificate))

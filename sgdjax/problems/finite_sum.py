@@ -1,0 +1,178 @@
+"""Any loss over any pytree of parameters."""
+
+import copy
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .. import trees
+from ..precision import is_traced, to_device
+from ..sampling import Examples
+from ..trees import PyTree, Sealed
+from .base import Frozen, Problem
+from .facts import Constants, as_constants
+from .rows import require_finite
+
+# The whole objective is summed in blocks of this many examples, which bounds its memory.
+_BLOCK = 1024
+
+
+def _takes_key(loss: Callable[..., Any]) -> bool:
+    parameters = inspect.signature(loss).parameters
+    required = [each for each in parameters.values() if each.default is each.empty]
+    positional = [each for each in required if each.kind <= each.POSITIONAL_OR_KEYWORD]
+    return "key" in parameters or len(positional) == 3
+
+
+def _stored(data: PyTree) -> PyTree:
+    leaves = jax.tree.leaves(data)
+    shapes = [np.shape(leaf) for leaf in leaves]
+    if not shapes or any(not shape or shape[0] != shapes[0][0] or not shape[0] for shape in shapes):
+        raise ValueError(
+            f"data holds arrays of shapes {shapes[:6]}; every one needs the same, nonzero number "
+            "of examples on axis 0 (turn lists into arrays first)."
+        )
+    for leaf in leaves:
+        if not is_traced(leaf) and np.asarray(leaf).dtype.kind == "f":
+            require_finite("data", np.asarray(leaf))
+    return jax.tree.map(to_device, data)
+
+
+def as_parameters(x: PyTree) -> PyTree:
+    """Numbers become float arrays, except inside equinox modules, where they are settings."""
+
+    def convert(leaf: Any) -> Any:
+        if isinstance(leaf, eqx.Module) or not eqx.is_array_like(leaf):
+            return leaf
+        leaf = jnp.asarray(leaf)
+        return leaf.astype(leaf.dtype if eqx.is_inexact_array(leaf) else float)
+
+    return jax.tree.map(convert, x, is_leaf=lambda node: isinstance(node, eqx.Module))
+
+
+class FiniteSum(Problem):
+    """The mean of `loss(x, example)` over the examples on axis 0 of `data`, plus penalties.
+
+    Args:
+        loss: `loss(x, example)`, or `loss(x, example, key)` if it is random, as with dropout.
+        data: a pytree of arrays.
+        constants: a `Constants`, or a dict of its fields, true of the objective with its l2.
+        minimiser: x*, if you know it. With a stated strong convexity it is found for you.
+        trainable: an equinox filter, a function or a tree of booleans; the rest stays frozen.
+        l2, l1: penalties on the trainable arrays.
+    """
+
+    loss: Callable[..., Any] = eqx.field(static=True)
+    data: PyTree
+    stated: Constants = eqx.field(static=True)
+    minimiser: Sealed
+    trainable: Sealed
+    frozen: Sealed | None
+
+    def __init__(
+        self,
+        loss: Callable[..., Any],
+        data: PyTree,
+        *,
+        constants: Constants | Mapping[str, Any] | None = None,
+        minimiser: PyTree | None = None,
+        trainable: Any = eqx.is_inexact_array,
+        l2: float = 0,
+        l1: float = 0,
+    ):
+        if not callable(loss):
+            raise TypeError(f"loss={loss!r} is not a function; pass loss(x, example).")
+        self._set_penalties(l2, l1)
+        self.loss = loss
+        self.data = _stored(data)
+        self.stated = as_constants(constants)
+        self.minimiser = Sealed(minimiser)
+        self.trainable = Sealed(trainable)
+        self.frozen = None
+
+    def __repr__(self) -> str:
+        name = getattr(self.loss, "__name__", "loss")
+        return f"FiniteSum({name}, {self.num_examples} examples)"
+
+    @property
+    def num_examples(self) -> int:
+        return len(jax.tree.leaves(self.data)[0])
+
+    @property
+    def needs_key(self) -> bool:
+        return _takes_key(self.loss)
+
+    @property
+    def floats_per_example(self) -> int:
+        return sum(leaf.size for leaf in jax.tree.leaves(self.data)) // self.num_examples
+
+    def split(self, x: PyTree) -> tuple[PyTree, PyTree]:
+        """The trainable arrays and the rest. Within a run, x holds the former already."""
+        if self.frozen is not None:
+            return x, self.frozen.open()
+        moving, frozen = eqx.partition(as_parameters(x), self.trainable.open())
+        moving, other = eqx.partition(moving, eqx.is_inexact_array)
+        return moving, eqx.combine(frozen, other)
+
+    def begin(self, x0: PyTree | None, key: jax.Array) -> tuple[PyTree, Sealed]:
+        known = self.minimiser.open()
+        if x0 is None and known is None:
+            raise ValueError("x0=None, but a FiniteSum does not know the shape of x; pass x0.")
+        moving, frozen = self.split(known if x0 is None else x0)
+        if not jax.tree.leaves(moving):
+            raise ValueError("x0 has no trainable float array; check x0 and `trainable`.")
+        return trees.zeros_like(moving) if x0 is None else moving, Frozen(frozen)
+
+    def within(self, context: Sealed) -> Self:
+        bound = copy.copy(self)
+        vars(bound).update(frozen=context)
+        return bound
+
+    def with_data(self, data: PyTree) -> "FiniteSum":
+        """The same loss and penalties on other examples, such as a test set."""
+        trainable = self.trainable.open()
+        return FiniteSum(self.loss, data, trainable=trainable, l2=self.l2, l1=self.l1)
+
+    def penalised(self, x: PyTree) -> PyTree:
+        return self.split(x)[0]
+
+    def _one_loss(self, x: PyTree, row: jax.Array, key: jax.Array | None) -> jax.Array:
+        model = eqx.combine(*self.split(x))
+        example = jax.tree.map(lambda leaf: jnp.asarray(leaf)[row], self.data)
+        if key is None:
+            value = self.loss(model, example)
+        elif "key" in inspect.signature(self.loss).parameters:
+            value = self.loss(model, example, key=key)
+        else:
+            value = self.loss(model, example, key)
+        if jnp.shape(value) != ():
+            raise ValueError(
+                f"loss returned shape {jnp.shape(value)} for one example; it must return a "
+                "scalar, so sum it."
+            )
+        return value
+
+    def loss_on(self, x: PyTree, examples: Examples | None) -> jax.Array:
+        if examples is not None:
+            keys = jax.random.split(examples.key, len(examples.rows)) if self.needs_key else None
+            losses = jax.vmap(lambda row, key: self._one_loss(x, row, key))(examples.rows, keys)
+            return jnp.sum(losses * jnp.asarray(examples.shares, losses.dtype))
+
+        def one(row: jax.Array) -> jax.Array:
+            # A fixed key for each example keeps the objective a function of x alone.
+            key = jax.random.fold_in(jax.random.key(0), row) if self.needs_key else None
+            return self._one_loss(x, row, key)
+
+        rows = jnp.arange(self.num_examples, dtype=jnp.int32)
+        if len(rows) <= 2 * _BLOCK:
+            return jnp.mean(jax.vmap(one)(rows))
+        return jnp.mean(jax.lax.map(jax.checkpoint(one), rows, batch_size=_BLOCK))
+
+    def loss_gradient_on(self, x: PyTree, examples: Examples | None) -> PyTree:
+        moving, frozen = self.split(x)
+        return jax.grad(self.within(Sealed(frozen)).loss_on)(moving, examples)

@@ -1,0 +1,87 @@
+"""K-Means as a finite sum."""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+
+from ..sampling import Examples
+from ..settings import count
+from .base import Problem
+from .rows import DenseRows, as_rows
+
+
+class KMeans(Problem):
+    """The mean of min_k |a - x_k|²/2, where x has one centre a row.
+
+    With `x0=None` each run starts from its own `clusters` distinct rows. The problem is not
+    convex: runs end in local minima, and there is no certified optimum.
+    """
+
+    points: jax.Array
+    clusters: int = eqx.field(static=True)
+
+    def __init__(self, features: Any, clusters: int):
+        self._set_penalties(0, 0)
+        self.points = self._dense(features)
+        self.clusters = count("clusters", clusters, maximum=len(self.points))
+
+    def __repr__(self) -> str:
+        return f"KMeans({len(self.points)} × {self.points.shape[1]}, clusters={self.clusters})"
+
+    @staticmethod
+    def _dense(features: Any) -> jax.Array:
+        rows = as_rows(features, storage="dense")
+        assert isinstance(rows, DenseRows)
+        return rows.values
+
+    @property
+    def num_examples(self) -> int:
+        return len(self.points)
+
+    @property
+    def is_smooth(self) -> bool:
+        return False
+
+    @property
+    def floats_per_example(self) -> int:
+        return self.points.shape[1] * self.clusters
+
+    @property
+    def floats_per_pass(self) -> int:
+        return self.num_examples * self.floats_per_example
+
+    def begin(self, x0: Any, key: jax.Array) -> tuple[jax.Array, None]:
+        if x0 is None:
+            ranks = jax.random.bits(key, (self.num_examples,), jnp.uint32)
+            return self.points[jax.lax.top_k(ranks, self.clusters)[1]], None
+        x0 = jnp.asarray(x0, self.points.dtype)
+        shape = (self.clusters, self.points.shape[1])
+        if x0.shape != shape:
+            raise ValueError(f"x0 has shape {x0.shape}; pass one centre a row, shape {shape}.")
+        return x0, None
+
+    @staticmethod
+    def nearest(x: jax.Array, points: jax.Array) -> jax.Array:
+        return jnp.argmin(jnp.sum((points[:, None] - x) ** 2, axis=-1), axis=1)
+
+    def loss_on(self, x: Any, examples: Examples | None) -> jax.Array:
+        rows, shares, _ = examples or (slice(None), 1 / self.num_examples, None)
+        x, points = jnp.asarray(x), self.points[rows]
+        distances = jnp.sum((points - x[self.nearest(x, points)]) ** 2, axis=-1)
+        return jnp.sum(shares * distances) / 2
+
+    def predict(self, x: Any, features: Any = None) -> jax.Array:
+        """The index of the nearest centre, for each row of `features` or of the own data."""
+        points = self.points if features is None else self._dense(features)
+        if points.shape[1] != self.points.shape[1]:
+            raise ValueError(
+                f"features has {points.shape[1]} columns, but the problem has "
+                f"{self.points.shape[1]}; load the file with load_data(..., like=train)."
+            )
+        return self.nearest(jnp.asarray(x), points)
+
+    def error(self, x: Any) -> jax.Array:
+        """The mean squared distance to the nearest centre."""
+        return 2 * self.risk(x)

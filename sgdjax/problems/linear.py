@@ -1,0 +1,212 @@
+"""The machinery shared by all linear models."""
+
+import abc
+import copy
+from typing import Any, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ..precision import is_traced, to_device
+from ..sampling import Examples
+from .base import Problem
+from .losses import Loss
+from .rows import Rows, SparseRows, as_numbers, as_rows
+
+# Gauss-Legendre nodes on [0, 1], and the score change below which they beat a subtraction.
+_NODES = (0.5 - 3**0.5 / 6, 0.5 + 3**0.5 / 6)
+_SMALL_CHANGE = 0.03
+
+
+def _one_per_row(name: str, values: Any, length: int) -> Any:
+    values = values if isinstance(values, jax.core.Tracer) else np.asarray(values)
+    if values.shape not in ((length,), (length, 1)):
+        raise ValueError(
+            f"{name} has shape {values.shape}, but features has {length} rows; "
+            "pass one value for each row."
+        )
+    return values.reshape(length)
+
+
+def _normalised_weights(weights: Any, length: int) -> jax.Array:
+    weights = as_numbers("weights", _one_per_row("weights", weights, length))
+    if not is_traced(weights):
+        weights = weights.astype(np.float64)
+        if weights.min() < 0 or weights.max() == 0:
+            raise ValueError(
+                f"weights range from {weights.min():g} to {weights.max():g}; "
+                "they must be nonnegative and not all zero."
+            )
+    return to_device(weights / weights.mean())
+
+
+class Linear(Problem):
+    """A loss of the score a·x. With an intercept, it is the last entry (or row) of x."""
+
+    rows: Rows
+    targets: jax.Array
+    weights: jax.Array | None
+    loss: Loss
+    intercept: bool = eqx.field(static=True)
+    classes: tuple[Any, ...] | None = eqx.field(static=True)
+
+    def __init__(
+        self,
+        features: Any,
+        targets: Any,
+        *,
+        l2: float = 0,
+        l1: float = 0,
+        intercept: bool = False,
+        weights: Any = None,
+        storage: str = "auto",
+    ):
+        self._set_penalties(l2, l1)
+        self.intercept = bool(intercept)
+        self.loss = self._make_loss()
+        self.rows = as_rows(features, intercept=self.intercept, storage=storage)
+        targets = _one_per_row("targets", targets, self.num_examples)
+        self.classes = self._find_classes(targets)
+        self.targets = to_device(self._encode(targets))
+        self.weights = None if weights is None else _normalised_weights(weights, len(targets))
+
+    @abc.abstractmethod
+    def _make_loss(self) -> Loss: ...
+
+    @abc.abstractmethod
+    def _find_classes(self, targets: Any) -> tuple[Any, ...] | None: ...
+
+    @abc.abstractmethod
+    def _encode(self, targets: Any) -> Any: ...
+
+    @abc.abstractmethod
+    def _decode(self, scores: jax.Array) -> Any: ...
+
+    @abc.abstractmethod
+    def _errors(self, scores: jax.Array) -> jax.Array: ...
+
+    def __repr__(self) -> str:
+        extras = f", l1={self.l1}" * self.has_l1 + ", intercept=True" * self.intercept
+        size = f"{self.num_examples} × {self.num_features}"
+        return f"{type(self).__name__}({size}, l2={self.l2}{extras})"
+
+    @property
+    def num_examples(self) -> int:
+        return self.rows.shape[0]
+
+    @property
+    def num_features(self) -> int:
+        return self.rows.shape[1] - self.intercept
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of x."""
+        return (self.rows.shape[1],)
+
+    @property
+    def dtype(self) -> np.dtype:
+        return np.dtype(jax.dtypes.canonicalize_dtype(self.rows.values.dtype))
+
+    @property
+    def is_smooth(self) -> bool:
+        return not self.has_l1 and self.loss.curvature_bound < np.inf
+
+    @property
+    def floats_per_example(self) -> int:
+        return 1024 if isinstance(self.rows, SparseRows) else self.rows.shape[1]
+
+    @property
+    def floats_per_pass(self) -> int:
+        stored = len(self.rows.values) if isinstance(self.rows, SparseRows) else 0
+        return (4 * self.num_examples + stored) * int(np.prod(self.shape[1:]))
+
+    def checked(self, x: Any, name: str = "x") -> jax.Array:
+        x = jnp.asarray(x, self.dtype)
+        if x.shape != self.shape:
+            extra = " and an intercept, which comes last" * self.intercept
+            raise ValueError(
+                f"{name} has shape {x.shape}, but the problem has {self.num_features} "
+                f"features{extra}; pass shape {self.shape}."
+            )
+        return x
+
+    def begin(self, x0: Any, key: jax.Array) -> tuple[jax.Array, None]:
+        return jnp.zeros(self.shape, self.dtype) if x0 is None else self.checked(x0, "x0"), None
+
+    def penalised(self, x: Any) -> jax.Array:
+        x = jnp.asarray(x)
+        return jnp.where(jnp.arange(len(x)) < len(x) - 1, x.T, 0).T if self.intercept else x
+
+    def weighted(self, values: jax.Array, rows: jax.Array | None, shares: Any = 1.0) -> jax.Array:
+        """Scale per-example values by their sample weights and shares."""
+        if self.weights is not None:
+            shares = shares * (self.weights if rows is None else self.weights[rows])
+        return (values.T * jnp.asarray(shares, values.dtype)).T
+
+    def targets_of(self, rows: jax.Array | None) -> jax.Array:
+        return self.targets if rows is None else self.targets.at[rows].get(mode="promise_in_bounds")
+
+    def slopes(self, x: jax.Array, rows: jax.Array | None) -> jax.Array:
+        """The weighted slopes s_j, such that example j's loss has the gradient s_j·a_j."""
+        slopes = self.loss.slope(jnp, self.rows.dot(x, rows), self.targets_of(rows))
+        return self.weighted(slopes.astype(x.dtype), rows)
+
+    def loss_on(self, x: Any, examples: Examples | None) -> jax.Array:
+        rows, shares, _ = examples or (None, 1 / self.num_examples, None)
+        x = self.checked(x)
+        losses = self.loss.value(jnp, self.rows.dot(x, rows), self.targets_of(rows))
+        return jnp.sum(self.weighted(losses.astype(x.dtype), rows, shares))
+
+    def loss_gradient_on(self, x: Any, examples: Examples | None) -> jax.Array:
+        rows, shares, _ = examples or (None, 1 / self.num_examples, None)
+        slopes = self.slopes(self.checked(x), rows)
+        return self.rows.combine((slopes.T * jnp.asarray(shares, slopes.dtype)).T, rows)
+
+    def excess(self, x: Any, reference: Any) -> jax.Array:
+        """f(x) - f(reference), with a rounding error that shrinks with x - reference."""
+        x, reference = self.checked(x), self.checked(reference)
+        scores, change = self.rows.dot(reference), self.rows.dot(x - reference)
+        loss, targets = self.loss, self.targets
+        rise = loss.value(jnp, scores + change, targets) - loss.value(jnp, scores, targets)
+        if loss.curvature_bound < np.inf:
+            slopes = sum(loss.slope(jnp, scores + node * change, targets) for node in _NODES) / 2
+            integral = (slopes * change).reshape(len(change), -1).sum(axis=1)
+            largest = jnp.abs(change).reshape(len(change), -1).max(axis=1)
+            rise = jnp.where(largest < _SMALL_CHANGE, integral, rise)
+        x, reference = self.penalised(x), self.penalised(reference)
+        total = jnp.mean(self.weighted(rise, None))
+        total += self.l2 / 2 * jnp.sum((x - reference) * (x + reference))
+        return total + self.l1 * jnp.sum(jnp.abs(x) - jnp.abs(reference))
+
+    def _matching_rows(self, features: Any) -> Rows:
+        rows = as_rows(features, intercept=self.intercept)
+        if rows.shape[1] != self.rows.shape[1]:
+            raise ValueError(
+                f"features has {rows.shape[1] - self.intercept} columns, but the problem has "
+                f"{self.num_features}; load the file with load_data(..., like=train)."
+            )
+        return rows
+
+    def with_data(self, features: Any, targets: Any, *, weights: Any = None) -> Self:
+        """The same learner, labels and penalties on other examples, such as a test set."""
+        rows = self._matching_rows(features)
+        targets = to_device(self._encode(_one_per_row("targets", targets, rows.shape[0])))
+        weights = None if weights is None else _normalised_weights(weights, rows.shape[0])
+        other = copy.copy(self)
+        vars(other).update(rows=rows, targets=targets, weights=weights)
+        return other
+
+    def scores(self, x: Any, features: Any = None) -> jax.Array:
+        """a·x for each row of `features`, or of the problem's own data."""
+        rows = self.rows if features is None else self._matching_rows(features)
+        return rows.dot(self.checked(x))
+
+    def predict(self, x: Any, features: Any = None) -> Any:
+        """Predicted targets, as the labels that the problem was given."""
+        return self._decode(self.scores(x, features))
+
+    def error(self, x: Any) -> jax.Array:
+        """The share of misclassified examples, or the mean squared error of a regression."""
+        return jnp.mean(self.weighted(self._errors(self.scores(x)).astype(self.dtype), None))
