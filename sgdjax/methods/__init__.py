@@ -1,0 +1,1 @@
+"""Update rules. Each is an immutable pytree with `init` and `update`."""

@@ -1,0 +1,58 @@
+"""What every method offers to the loop."""
+
+import abc
+from typing import Any
+
+import equinox as eqx
+import numpy as np
+
+from ..problems.base import Problem
+from ..sampling import Batch, Sampler, WithReplacement
+from ..trees import Module, PyTree
+
+
+class Method(Module):
+    """Subclass it with a `sampler` (None for a full-batch method), `init` and `update`."""
+
+    sampler: eqx.AbstractVar[Any]
+
+    @abc.abstractmethod
+    def init(self, problem: Problem, x: PyTree) -> Any:
+        """Whatever the method remembers beside x, as a pytree of arrays."""
+
+    @abc.abstractmethod
+    def update(self, problem: Problem, x: PyTree, memory: Any, batch: Batch) -> tuple[PyTree, Any]:
+        """The next x and memory."""
+
+    def validate(self, problem: Problem) -> None:
+        """Raise if this method cannot run on the problem. Called before any tracing."""
+        if self.sampler is not None:
+            self.sampler.validate(problem.num_examples)
+
+    def gradient_count(self, problem: Problem, steps: Any) -> np.ndarray:
+        """How many single-example gradients it takes to reach each of `steps`."""
+        steps = np.asarray(steps, np.int64)
+        if self.sampler is None:
+            return steps * problem.num_examples
+        if not self.sampler.grows:
+            return steps * self.sampler.batch_size
+        sizes = self.sampler.sizes(int(steps.max()), problem.num_examples)
+        return np.concatenate([[0], np.cumsum(sizes)])[steps]
+
+
+def as_sampler(sampler: Any) -> Sampler:
+    if sampler is None:
+        return WithReplacement(1)
+    if not isinstance(sampler, Sampler):
+        raise TypeError(
+            f"sampler={sampler!r} is not a sampler; pass one such as WithReplacement(32)."
+        )
+    return sampler
+
+
+def refuse_l1(method: Method, problem: Problem) -> None:
+    if problem.has_l1:
+        raise ValueError(
+            f"the problem has l1={problem.l1}, and a proximal step does not fit "
+            f"{type(method).__name__}'s matrix gain; use plain SGD, GD, SVRG or SAGA."
+        )

@@ -1,0 +1,45 @@
+"""A fixed matrix applied to a gradient."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.flatten_util import ravel_pytree
+
+from ..precision import to_device
+from ..problems.rows import as_numbers
+from ..trees import PyTree
+
+# A float32 matrix of this width takes 256 MB, for each seed if it is estimated.
+MAX_MATRIX_WIDTH = 8192
+
+
+def as_matrix(name: str, matrix: Any) -> jax.Array:
+    matrix = as_numbers(name, matrix)
+    if matrix.ndim not in (1, 2) or matrix.shape[0] != matrix.shape[-1]:
+        raise ValueError(
+            f"{name} has shape {matrix.shape}; pass a square matrix, or a vector as its diagonal."
+        )
+    return to_device(matrix)
+
+
+def apply_matrix(matrix: jax.Array, gradient: PyTree) -> PyTree:
+    flat, unravel = ravel_pytree(gradient)
+    if len(matrix) != len(flat):
+        raise ValueError(
+            f"the matrix has shape {matrix.shape}, but x has {len(flat)} entries; "
+            "give it one row for each entry, the intercept included."
+        )
+    matrix = matrix.astype(flat.dtype)
+    product = matrix * flat if matrix.ndim == 1 else jnp.dot(matrix, flat, precision="highest")
+    return unravel(product)
+
+
+def checked_width(method: str, x: PyTree) -> int:
+    width = sum(leaf.size for leaf in jax.tree.leaves(x))
+    if width > MAX_MATRIX_WIDTH:
+        raise ValueError(
+            f"x has {width:,} entries, and {method} forms a square matrix of that width (the "
+            f"limit is {MAX_MATRIX_WIDTH:,}); use SGDQN or Averaged(SGD(...)) instead."
+        )
+    return width

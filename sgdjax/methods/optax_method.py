@@ -1,0 +1,125 @@
+"""Any optax optimiser as a method."""
+
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+
+from .. import trees
+from ..problems.base import Problem
+from ..sampling import Batch, Sampler
+from ..settings import describe
+from ..trees import PyTree, Sealed
+from .base import Method, as_sampler
+
+
+def _is_transformation(candidate: Any) -> bool:
+    return not isinstance(candidate, Method) and all(
+        callable(getattr(candidate, name, None)) for name in ("init", "update")
+    )
+
+
+def _schedule_free_readout(state: Any, parameters: PyTree) -> PyTree:
+    from optax import contrib
+
+    def is_schedule_free(node: Any) -> bool:
+        return isinstance(node, contrib.ScheduleFreeState)
+
+    for node in jax.tree.leaves(state, is_leaf=is_schedule_free):
+        if is_schedule_free(node):
+            return contrib.schedule_free_eval_params(node, parameters)
+    return parameters
+
+
+class Optax(Method):
+    """An optax optimiser, fed the batch's `value`, `grad` and `value_fn`.
+
+    A bare transformation is accepted wherever a method is, and sees one example a step; this
+    wrapper chooses the sampler. An l1 penalty enters through its subgradient.
+
+    Args:
+        optimiser: a transformation such as `optax.adam(1e-3)`, or a factory such as `optax.adam`
+            followed by its keyword settings. A factory's floats can change without recompiling.
+        readout: `(optax_state, parameters) -> x`, if the model to report is not the one being
+            updated. Schedule-free optimisers get theirs automatically.
+    """
+
+    optimiser: Any = eqx.field(static=True)
+    settings: Sealed | None
+    sampler: Sampler
+    readout: Callable[[Any, PyTree], PyTree] = eqx.field(static=True)
+
+    def __init__(
+        self,
+        optimiser: Any,
+        *,
+        sampler: Sampler | None = None,
+        readout: Callable[[Any, PyTree], PyTree] | None = None,
+        **settings: Any,
+    ):
+        self.optimiser = optimiser
+        self.sampler = as_sampler(sampler)
+        self.readout = readout or _schedule_free_readout
+        if _is_transformation(optimiser) and not settings:
+            self.settings = None
+        elif callable(optimiser) and _is_transformation(optimiser(**settings)):
+            self.settings = Sealed(trees.floats_as_arrays(settings))
+        else:
+            raise TypeError(
+                f"optimiser={optimiser!r} is not usable; pass a transformation such as "
+                "optax.adam(1e-3), or a factory with its settings: "
+                "Optax(optax.adam, learning_rate=1e-3)."
+            )
+
+    def __repr__(self) -> str:
+        if self.settings is None:
+            return f"Optax(..., sampler={self.sampler!r})"
+        shown = "".join(f", {key}={describe(value)}" for key, value in self.settings.open().items())
+        name = getattr(self.optimiser, "__name__", "...")
+        return f"Optax({name}{shown}, sampler={self.sampler!r})"
+
+    def _transformation(self) -> Any:
+        import optax
+
+        built = self.optimiser if self.settings is None else self.optimiser(**self.settings.open())
+        return optax.with_extra_args_support(built)
+
+    def init(self, problem: Problem, x: PyTree) -> tuple[PyTree | None, Any]:
+        state = self._transformation().init(x)
+        # A second copy of the parameters is carried only if it differs from what is reported.
+        return (None if self.readout(state, x) is x else x), jax.tree.map(jnp.asarray, state)
+
+    def update(self, problem: Problem, x: PyTree, memory: Any, batch: Batch) -> tuple[PyTree, Any]:
+        import optax
+
+        hidden, state = memory
+        parameters = x if hidden is None else hidden
+        gradient = problem.batch_gradient(parameters, batch)
+        if problem.has_l1:
+            signs = jax.tree.map(jnp.sign, problem.penalised(parameters))
+            gradient = trees.add_scaled(gradient, problem.l1, signs)
+        updates, new_state = self._transformation().update(
+            gradient,
+            state,
+            parameters,
+            value=problem.batch_value(parameters, batch),
+            grad=gradient,
+            value_fn=lambda point: problem.batch_value(point, batch),
+        )
+        parameters = optax.apply_updates(parameters, updates)
+        # Under x64, float64 settings would promote the state of a float32 model.
+        state = trees.cast_like(new_state, state)
+        x = trees.cast_like(self.readout(state, parameters), x)
+        return x, (None if hidden is None else parameters, state)
+
+
+def as_method(method: Any) -> Method:
+    if isinstance(method, Method):
+        return method
+    if _is_transformation(method) and not isinstance(method, type):
+        return Optax(method)
+    raise TypeError(
+        f"method={method!r} is not a method; pass one such as SGD(0.1) or optax.adam(1e-3)."
+    )

@@ -1,0 +1,188 @@
+"""Methods whose gradient noise vanishes at the optimum, so that a fixed step converges."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .. import hashing, trees
+from ..problems.base import Problem
+from ..problems.linear import Linear
+from ..sampling import Batch, Examples, Sampler
+from ..settings import Setting, at_step, describe, number, number_or_schedule
+from ..trees import PyTree
+from .base import Method, as_sampler
+
+
+class _VarianceReduced(Method):
+    step_size: Setting
+    sampler: Sampler
+
+    def __init__(self, step_size: Setting, *, sampler: Sampler | None = None):
+        self.step_size = number_or_schedule("step_size", step_size)
+        self.sampler = as_sampler(sampler)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({describe(self.step_size)}, sampler={self.sampler!r})"
+
+    def validate(self, problem: Problem) -> None:
+        super().validate(problem)
+        if self.sampler.grows or problem.needs_key:
+            raise ValueError(
+                f"{type(self).__name__} needs a fixed batch size and a loss without a key; "
+                "use SGD otherwise."
+            )
+
+    def _descend(self, problem: Problem, x: PyTree, loss_gradient: PyTree, batch: Batch) -> PyTree:
+        step_size = at_step(self.step_size, batch.step)
+        gradient = trees.add_scaled(loss_gradient, problem.l2, problem.penalised(x))
+        return problem.prox(trees.add_scaled(x, -step_size, gradient), step_size)
+
+
+def _refresh(is_due: jax.Array, problem: Problem, x: PyTree, old: PyTree) -> PyTree:
+    return jax.lax.cond(is_due, lambda: problem.loss_gradient_on(x, None), lambda: old)
+
+
+_refresh_by_seed = jax.custom_batching.custom_vmap(_refresh)
+
+
+@_refresh_by_seed.def_vmap
+def _visit_due_seeds(size: int, batched: Any, *arguments: Any) -> tuple[PyTree, PyTree]:
+    """`vmap` would turn the `cond` into a full gradient for every seed at every step."""
+    is_due, problem, x, old = arguments
+
+    def spread(leaf: jax.Array, is_batched: bool) -> jax.Array:
+        return leaf if is_batched else jnp.broadcast_to(leaf, (size, *leaf.shape))
+
+    def visit(carry: tuple[jax.Array, PyTree]) -> tuple[jax.Array, PyTree]:
+        waiting, gradients = carry
+        seed = jnp.argmax(waiting)
+        own = jax.tree.map(lambda leaf, on: leaf[seed] if on else leaf, [problem, x], batched[1:3])
+        fresh = own[0].loss_gradient_on(own[1], None)
+        gradients = jax.tree.map(lambda all_, one: all_.at[seed].set(one), gradients, fresh)
+        return waiting.at[seed].set(False), gradients
+
+    batched = list(batched)
+    start = (spread(is_due, batched[0]), jax.tree.map(spread, old, batched[3]))
+    gradients = jax.lax.while_loop(lambda carry: carry[0].any(), visit, start)[1]
+    return gradients, jax.tree.map(lambda _: True, gradients)
+
+
+@jax.custom_jvp
+def _refreshed(is_due: jax.Array, problem: Problem, x: PyTree, old: PyTree) -> PyTree:
+    return _refresh_by_seed(is_due, problem, x, old)
+
+
+# A while loop has no reverse derivative, so differentiation takes the plain `cond`.
+_refreshed.defjvp(lambda primals, tangents: jax.jvp(_refresh, primals, tangents))
+
+
+class _Anchor(NamedTuple):
+    x: PyTree
+    loss_gradient: PyTree
+
+
+class SVRG(_VarianceReduced):
+    """Loopless SVRG (Kovalev, Horváth and Richtárik, 2020): G = G(X) - G(anchor) + ∇f(anchor).
+
+    At each step the anchor moves to X with `refresh_probability` (by default batch size / m),
+    for a full gradient; `gradient_count` is therefore an expectation. It stores two more copies
+    of x, and takes proximal steps for l1.
+    """
+
+    refresh_probability: Any
+
+    def __init__(
+        self,
+        step_size: Setting,
+        *,
+        sampler: Sampler | None = None,
+        refresh_probability: float | None = None,
+    ):
+        super().__init__(step_size, sampler=sampler)
+        self.refresh_probability = refresh_probability
+        if refresh_probability is not None:
+            self.refresh_probability = number(
+                "refresh_probability", refresh_probability, positive=True, below=np.nextafter(1, 2)
+            )
+
+    def probability(self, problem: Problem) -> Any:
+        default = min(self.sampler.batch_size / problem.num_examples, 1.0)
+        return default if self.refresh_probability is None else self.refresh_probability
+
+    def gradient_count(self, problem: Problem, steps: Any) -> np.ndarray:
+        passes = 1 + np.asarray(steps) * float(self.probability(problem))
+        return 2 * super().gradient_count(problem, steps) + passes * problem.num_examples
+
+    def init(self, problem: Problem, x: PyTree) -> _Anchor:
+        return _Anchor(x, problem.loss_gradient_on(x, None))
+
+    def update(
+        self, problem: Problem, x: PyTree, anchor: _Anchor, batch: Batch
+    ) -> tuple[PyTree, _Anchor]:
+        here, there = (problem.batch_loss_gradient(point, batch) for point in (x, anchor.x))
+        gradient = trees.add_scaled(anchor.loss_gradient, 1, trees.subtract(here, there))
+        coin = hashing.key_words(batch.key)[0].astype(jnp.float32)
+        is_due = coin <= jnp.asarray(self.probability(problem), jnp.float32) * 2.0**32
+        anchor = _Anchor(
+            trees.select(is_due, x, anchor.x), _refreshed(is_due, problem, x, anchor.loss_gradient)
+        )
+        return self._descend(problem, x, gradient, batch), anchor
+
+
+class _Table(NamedTuple):
+    entries: PyTree
+    mean: PyTree
+    lost: PyTree
+
+
+class SAGA(_VarianceReduced):
+    """SAGA (Defazio, Bach and Lacoste-Julien, 2014): G = ∇f_j(X) - table_j + mean(table).
+
+    The table starts with one pass at x0. It holds one slope for each example on linear
+    problems, and a whole gradient for each on others. It takes proximal steps for l1.
+    """
+
+    def gradient_count(self, problem: Problem, steps: Any) -> np.ndarray:
+        return super().gradient_count(problem, steps) + problem.num_examples
+
+    @staticmethod
+    def _entries(problem: Problem, x: PyTree, rows: jax.Array | None) -> PyTree:
+        if isinstance(problem, Linear):
+            return problem.slopes(x, rows)
+        rows = jnp.arange(problem.num_examples) if rows is None else rows
+        return jax.vmap(lambda row: problem.loss_gradient_on(x, Examples(row[None], 1, None)))(rows)
+
+    @staticmethod
+    def _total(problem: Problem, entries: PyTree, rows: jax.Array | None) -> PyTree:
+        if isinstance(problem, Linear):
+            return problem.rows.combine(entries, rows)
+        return jax.tree.map(lambda leaf: leaf.sum(axis=0), entries)
+
+    def init(self, problem: Problem, x: PyTree) -> _Table:
+        entries = self._entries(problem, x, None)
+        mean = trees.scale(1 / problem.num_examples, self._total(problem, entries, None))
+        return _Table(entries, mean, trees.zeros_like(mean))
+
+    def update(
+        self, problem: Problem, x: PyTree, table: _Table, batch: Batch
+    ) -> tuple[PyTree, Any]:
+        assert batch.rows is not None
+        rows = jnp.sort(batch.rows) if len(batch.rows) > 1 else batch.rows
+        stale = jax.tree.map(lambda leaf: leaf[rows], table.entries)
+        changes = trees.subtract(self._entries(problem, x, rows), stale)
+        gradient = trees.add_scaled(table.mean, 1 / len(rows), self._total(problem, changes, rows))
+        # A row drawn twice counts twice in the gradient, but changes the table once.
+        is_first = jnp.diff(rows, prepend=-1) > 0
+        changes = jax.tree.map(lambda leaf: (leaf.T * is_first).T, changes)
+        entries = jax.tree.map(
+            lambda leaf, change: leaf.at[rows].add(change), table.entries, changes
+        )
+        # The mean is a long running sum: what rounding drops from it would bias every step.
+        shift = trees.add_scaled(
+            table.lost, 1 / problem.num_examples, self._total(problem, changes, rows)
+        )
+        mean = trees.add_scaled(table.mean, 1, shift)
+        lost = trees.subtract(shift, trees.subtract(mean, table.mean))
+        return self._descend(problem, x, gradient, batch), _Table(entries, mean, lost)
