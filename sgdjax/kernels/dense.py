@@ -1,0 +1,266 @@
+"""SGD on dense rows, with momentum, averaging and proximal steps.
+
+One seed is a chain of dependent operations, so a group of seeds advances together: their rows
+and slopes are computed as vectors, and each seed's update is fused with its next dot product.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from ..methods.averaged import blend
+from ..methods.base import Method
+from ..methods.sgd import settle_shrink
+from ..precision import notes
+from ..problems.base import soft_threshold
+from ..problems.linear import Linear
+from ..threads import core_count
+from . import elementwise as xp
+from .compiler import Kernel, aligned_zeros, cached
+from .program import INDEX, Array, Program
+from .recipe import (
+    DRAW_LANES,
+    Recipe,
+    data_arguments,
+    power_of_two_above,
+    schedule_arguments,
+    shared_arguments,
+)
+from .values import Value
+
+_BLOCK = 128  # rows drawn at a time for each seed
+_LOOKAHEAD = 3  # a row is prefetched this many draws before its update
+_TILE = 4  # vectors in one turn of the loop along a wide row
+_GROUP_BYTES = 32 * 1024  # a group's working set should fit the first-level cache
+_CACHED_MATRIX_BYTES = 256 * 1024
+
+
+def _layout(recipe: Recipe) -> tuple[int, int]:
+    """The lanes of a vector, and the width padded to whole vectors."""
+    lanes = min(64 // recipe.dtype.itemsize, max(power_of_two_above(recipe.width), 4))
+    return lanes, -(-recipe.width // lanes) * lanes
+
+
+def _parts(recipe: Recipe) -> list[str]:
+    """The vectors that each seed stores, in order."""
+    parts = ["x"] + ["last_move"] * recipe.has_momentum + ["average", "lost"] * recipe.has_average
+    return parts + ["batch_sum"] * (recipe.sampler.batch_size > 1)
+
+
+class _Writer:
+    """Writes the code that takes one group of seeds from step `start` to step `stop`."""
+
+    def __init__(self, program: Program, recipe: Recipe, group: int, item: Value):
+        self.program, self.recipe, self.group = program, recipe, group
+        self.lanes, self.padded = _layout(recipe)
+        self.parts = _parts(recipe)
+        self.first_seed = item * group
+        self.state = program.state + self.first_seed * (len(self.parts) * self.padded)
+        self.drawn = -(-(_BLOCK + _LOOKAHEAD) * group // DRAW_LANES) * DRAW_LANES
+        self.rows = program.scratch(np.uint32, self.drawn)
+        self.targets = program.scratch(recipe.dtype, self.drawn)
+        self.weights = program.scratch(recipe.dtype, self.drawn)
+        self.coefficients = program.scratch(recipe.dtype, group)
+        self.prefetches = recipe.length * self.padded * recipe.dtype.itemsize > _CACHED_MATRIX_BYTES
+
+    def vectors(self, seed: Any) -> dict[str, Array]:
+        own = self.state + seed * (len(self.parts) * self.padded)
+        return {name: own + index * self.padded for index, name in enumerate(self.parts)}
+
+    def row(self, draw: Any, seed: int) -> Array:
+        return self.program.values + self.rows[draw * self.group + seed].astype(INDEX) * self.padded
+
+    def draw_block(self, position: Value, length: Value) -> None:
+        program, words = self.program, self.program.words + self.first_seed * 2
+        with program.loop(0, (length + _LOOKAHEAD) * self.group, DRAW_LANES) as index:
+            self.rows[index] = self.recipe.draw(
+                program, words, self.group, position + index // self.group
+            )
+        with program.loop(0, length * self.group, self.group) as first:
+            for index in (first + seed for seed in range(self.group)):
+                self.targets[index] = program.targets[self.rows[index]]
+                if self.recipe.has_weights:
+                    self.weights[index] = program.weights[self.rows[index]]
+
+    def sweep(self, update: Any, draw: Any, next_draw: Any) -> Value:
+        """Pass once along every seed's x: apply `update`, and return the next rows' scores."""
+        program, lanes = self.program, self.lanes
+        # The last vector stays outside the loop, since it alone can hold the intercept.
+        looped = 0 if self.padded <= 2 * _TILE * lanes else (self.padded - 1) // (_TILE * lanes)
+        totals = []
+        for seed in range(self.group):
+            vectors, last, following = (
+                self.vectors(seed),
+                self.row(draw, seed),
+                self.row(next_draw, seed),
+            )
+            ahead = self.row(draw + _LOOKAHEAD, seed)
+            coefficient = self.coefficients[seed].spread(lanes) if update else None
+            sums = [
+                program.variable(program.constant(0, self.recipe.dtype, lanes))
+                for _ in range(1 + bool(looped))
+            ]
+
+            def visit(offset: Any, turn: int, is_last: bool = False) -> None:
+                x = vectors["x"].load(offset, lanes)  # noqa: B023
+                if update:
+                    x = update(vectors, offset, x, coefficient, last.load(offset, lanes), is_last)  # noqa: B023
+                    if self.prefetches:
+                        ahead.prefetch(offset)  # noqa: B023
+                total = sums[turn % len(sums)]  # noqa: B023
+                total.value = xp.fma(x, following.load(offset, lanes), total.value)  # noqa: B023
+
+            if looped:
+                with program.loop(0, looped * _TILE * lanes, _TILE * lanes) as tile:
+                    for turn in range(_TILE):
+                        visit(tile + turn * lanes, turn)
+            for turn, offset in enumerate(range(looped * _TILE * lanes, self.padded, lanes)):
+                visit(offset, turn, offset + lanes == self.padded)
+            totals.append(sum((each.value for each in sums[1:]), sums[0].value))
+        return xp.lane_sums(totals)
+
+    def accumulate(
+        self, vectors: Any, offset: Any, x: Value, coefficient: Value, row: Value, _: bool
+    ) -> Value:
+        total = vectors["batch_sum"]
+        total[offset] = xp.fma(coefficient, row, total.load(offset, self.lanes))
+        return x
+
+    def step_rule(self, index: Value, owed: Any) -> Any:
+        """The update of one vector of x at the end of a batch, as in `SGD` and `Averaged`."""
+        program, recipe, lanes = self.program, self.recipe, self.lanes
+        step_size = program.step_sizes[index]
+        owed.value += (step_size * program.penalties[0]).astype(recipe.dtype)
+        shrink, owed.value = settle_shrink(xp, owed.value, recipe.dtype)
+        threshold = (step_size * program.penalties[1]).astype(recipe.dtype)
+        momentum = program.momenta[index].astype(recipe.dtype) if recipe.has_momentum else None
+        rate = program.rates[index].astype(recipe.dtype) if recipe.has_average else None
+        penalised = np.arange(self.padded - lanes, self.padded) < recipe.width - recipe.intercept
+        pull, mask = (-shrink).spread(lanes), program.constant(penalised, recipe.dtype)
+
+        def update(
+            vectors: Any, offset: Any, x: Value, coefficient: Value, row: Value, is_last: bool
+        ) -> Value:
+            def load(name: str) -> Value:
+                return vectors[name].load(offset, lanes)
+
+            own_pull, own_threshold = pull, threshold
+            if is_last and recipe.intercept:
+                own_pull, own_threshold = pull * mask, threshold * mask
+            base = x if momentum is None else momentum * load("last_move")
+            base = xp.fma(own_pull, x, base)
+            if "batch_sum" in vectors:
+                base = base + xp.fma(coefficient, row, load("batch_sum"))
+                vectors["batch_sum"][offset] = program.constant(0, recipe.dtype, lanes)
+            else:
+                base = xp.fma(coefficient, row, base)
+            moved = base if momentum is None else x + base
+            if recipe.has_l1:
+                moved = soft_threshold(xp, moved, own_threshold)
+            if momentum is not None:
+                vectors["last_move"][offset] = moved - x if recipe.has_l1 else base
+            if rate is not None:
+                average = blend(xp, load("average"), load("lost"), moved, rate)
+                vectors["average"][offset], vectors["lost"][offset] = average
+            vectors["x"][offset] = moved
+            return moved
+
+        return update
+
+    def keep_probes(self, step: Value) -> None:
+        program, wanted = self.program, self.program.probe_steps + self.first_seed
+        with (
+            program.when((wanted.load(0, self.group) == step).any(), likely=False),
+            program.loop(0, self.group) as seed,
+            program.when(wanted[seed] == step),
+            program.loop(0, self.padded, self.lanes) as offset,
+        ):
+            reported = self.vectors(seed)["average" if self.recipe.has_average else "x"]
+            index = (self.first_seed + seed) * self.padded + offset
+            program.probes[index] = reported.load(offset, self.lanes)
+
+    def write(self) -> None:
+        program, recipe, group = self.program, self.recipe, self.group
+        size, loss = recipe.sampler.batch_size, recipe.loss.read(program.loss_numbers, recipe.dtype)
+        first, last = program.start * size, program.stop * size
+        owed = program.variable(program.owed[self.first_seed])
+        scores = program.variable(program.constant(0, recipe.dtype, group))
+        with program.loop(first, last, _BLOCK) as position:
+            length = xp.minimum(last - position, _BLOCK)
+            self.draw_block(position, length)
+            with program.when(position == first):
+                scores.value = self.sweep(None, 0, 0)
+            with program.loop(0, length) as draw:
+                step = (position + draw) // size
+                self.keep_probes(step.astype(np.uint32))
+                factor = (program.step_sizes[step - program.start] * (-1 / size)).astype(
+                    recipe.dtype
+                )
+                if recipe.has_weights:
+                    factor = factor * self.weights.load(draw * group, group)
+                targets = self.targets.load(draw * group, group)
+                self.coefficients[0] = factor * loss.slope(xp, scores.value, targets)
+                with program.branch((position + draw + 1) % size == 0) as (at_end, inside):
+                    with at_end:
+                        rule = self.step_rule(step - program.start, owed)
+                        scores.value = self.sweep(rule, draw, draw + 1)
+                    with inside:
+                        if size > 1:
+                            scores.value = self.sweep(self.accumulate, draw, draw + 1)
+        program.owed[self.first_seed] = owed.value.spread(group)
+
+
+@cached
+def _kernel(recipe: Recipe, group: int) -> Kernel:
+    arguments = shared_arguments(recipe.dtype)
+    arguments |= {"momenta": np.float64, "state": recipe.dtype, "owed": recipe.dtype}
+    return Kernel(arguments, lambda program, item: _Writer(program, recipe, group, item).write())
+
+
+def _padded_rows(problem: Linear, padded: int) -> np.ndarray:
+    cache = notes(problem.rows.values)
+    if problem.dtype not in cache:
+        cache[problem.dtype] = aligned_zeros((problem.num_examples, padded), problem.dtype)
+        cache[problem.dtype][:, : problem.rows.shape[1]] = problem.rows.values
+    return cache[problem.dtype]
+
+
+class DenseSGD:
+    """Many seeds of SGD. `arrays` is their whole state, with a row for each seed."""
+
+    def __init__(self, problem: Linear, method: Method, x0: np.ndarray, words: np.ndarray):
+        recipe = self.recipe = Recipe.of(problem, method)
+        self.method, self.seeds, self.parts = method, len(words), _parts(recipe)
+        padded = _layout(recipe)[1]
+        fitting = _GROUP_BYTES // ((len(self.parts) + 3) * padded * recipe.dtype.itemsize)
+        share = power_of_two_above(-(-self.seeds // core_count()))
+        self.group = min(16, share, power_of_two_above(max(fitting, 2) + 1) // 2)
+        total = -(-self.seeds // self.group) * self.group
+        state = aligned_zeros((total, len(self.parts), padded), recipe.dtype)
+        self.reported = self.parts.index("average" if recipe.has_average else "x")
+        state[: self.seeds, [0, self.reported], : recipe.width] = x0[:, None]
+        self.arguments = data_arguments(problem) | {
+            "values": _padded_rows(problem, padded),
+            "words": np.resize(words, (total, 2)),
+            "state": state,
+            "owed": np.zeros(total, recipe.dtype),
+            "probes": np.zeros((total, padded), recipe.dtype),
+        }
+        self.arrays = [self.arguments[name][: self.seeds] for name in ("state", "owed", "probes")]
+        self.kernel = _kernel(recipe, self.group)
+
+    def advance(self, start: int, stop: int, probe_steps: np.ndarray) -> None:
+        state = self.arguments["state"]
+        self.kernel(
+            len(state) // self.group,
+            (stop - start) * self.recipe.sampler.batch_size * (state.size + 64 * len(state)),
+            probe_steps=np.resize(probe_steps, len(state)).view(np.uint32),
+            **self.arguments,
+            **schedule_arguments(self.method, start, stop),
+        )
+
+    def iterates(self) -> np.ndarray:
+        return self.arrays[0][:, self.reported, : self.recipe.width].copy()
+
+    def probes(self) -> np.ndarray:
+        return self.arrays[2][:, : self.recipe.width]

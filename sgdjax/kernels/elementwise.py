@@ -1,0 +1,99 @@
+"""The namespace `xp` inside a kernel: as much of NumPy as the losses and samplers use."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+
+from .values import Value, aligned
+
+
+def intrinsic(builder: ir.IRBuilder, name: str, result: ir.Type, arguments: list[Any]) -> Any:
+    signature = ir.FunctionType(result, [argument.type for argument in arguments])
+    function = builder.module.globals.get(name) or ir.Function(builder.module, signature, name)
+    return builder.call(function, arguments)
+
+
+def fma(factor: Any, other: Any, addend: Any) -> Value:
+    """factor·other + addend, in one instruction where the CPU has it."""
+    values = aligned(factor, other, addend)
+    first = values[0]
+    name = f"llvm.fmuladd.{f'v{first.lanes}' if first.lanes else ''}f{8 * first.dtype.itemsize}"
+    call = intrinsic(first.builder, name, first.ir.type, [value.ir for value in values])
+    return Value(first.builder, call)
+
+
+def where(condition: Value, chosen: Any, otherwise: Any) -> Value:
+    chosen, otherwise = aligned(chosen, otherwise, lanes=condition.lanes)
+    return Value(condition.builder, condition.builder.select(condition.ir, chosen.ir, otherwise.ir))
+
+
+def maximum(value: Value, other: Any) -> Value:
+    """A NaN in `value` stays, so that divergence is never hidden."""
+    return where(value < other, other, value)
+
+
+def minimum(value: Value, other: Any) -> Value:
+    return where(value > other, other, value)
+
+
+def _polynomial(x: Value, coefficients: list[Any]) -> Value:
+    """Estrin's scheme, whose depth is logarithmic: a step waits for this result."""
+    while len(coefficients) > 1:
+        pairs = zip(coefficients[::2], coefficients[1::2], strict=False)
+        leftover = coefficients[-1:] if len(coefficients) % 2 else []
+        coefficients = [fma(x, high, low) for low, high in pairs] + leftover
+        x = x * x
+    return coefficients[0]
+
+
+def exp(x: Value) -> Value:
+    """For x <= 0. Results below the smallest normal number are rounded up to about that."""
+    info, integers = np.finfo(x.dtype), np.dtype(f"u{x.dtype.itemsize}")
+    x = maximum(x, (info.minexp + 1) * math.log(2))
+    # Adding this constant rounds to a whole number and leaves that number in the low bits.
+    rounder = 1.5 * 2.0**info.nmant + (info.maxexp - 1)
+    shifted = fma(x, 1 / math.log(2), rounder)
+    power = shifted - rounder
+    # log 2 in two parts, the first with few enough digits to multiply exactly.
+    rest = fma(power, 2.1219444005469057e-4, fma(power, -0.693359375, x))
+    terms = 8 if x.dtype == np.float32 else 14
+    series = _polynomial(rest, [1 / math.factorial(order) for order in range(terms)])
+    return series * (shifted.view(integers) << info.nmant).view(x.dtype)
+
+
+def log1p(x: Value) -> Value:
+    """For 0 <= x <= 1, as 2·atanh of a ratio below 0.172."""
+    is_large = x > math.sqrt(2) - 1
+    ratio = where(is_large, x - 1, x) / where(is_large, x + 3, x + 2)
+    small = ratio * _polynomial(ratio * ratio, [2 / order for order in range(1, 22, 2)])
+    return where(is_large, small + math.log(2), small)
+
+
+def repeat(start: int, stop: int, body: Callable[[int, Any], Any], carry: Any) -> Any:
+    """`fori_loop`, unrolled."""
+    for index in range(start, stop):
+        carry = body(index, carry)
+    return carry
+
+
+def lane_sums(vectors: list[Value]) -> Value:
+    """A vector of the sums of a power of two of vectors, always added in the same order."""
+
+    def halved(first: Value, second: Value | None = None) -> Value:
+        evens = np.arange(0, first.lanes * (1 if second is None else 2), 2)
+        return first.shuffle(evens, second) + first.shuffle(evens + 1, second)
+
+    wanted, parts = len(vectors), vectors[0].lanes
+    while len(vectors) > 1:
+        pairs = list(zip(vectors[::2], vectors[1::2], strict=True))
+        if parts > 1:
+            vectors, parts = [halved(*pair) for pair in pairs], parts // 2
+        else:
+            vectors = [first.shuffle(range(2 * first.lanes), second) for first, second in pairs]
+    total = vectors[0]
+    while total.lanes > wanted:
+        total = halved(total)
+    return total
