@@ -1,0 +1,1 @@
+"""Expected risk, and why SGD wins at scale."""

@@ -1,0 +1,1 @@
+"""Plots. Each takes an optional matplotlib axis and returns it."""

@@ -1,0 +1,1 @@
+"""Many seeds at once, and what is built on that."""

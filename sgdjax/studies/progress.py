@@ -1,0 +1,41 @@
+"""Cutting a long run into short calls, so that it can show progress and be interrupted."""
+
+import time
+from collections.abc import Iterator
+from typing import Any
+
+_SLICE_SECONDS = 0.25
+_QUIET_SECONDS = 2.0
+_LONGEST_SLICE = 2**20
+
+
+class Pace:
+    def __init__(self, total: int, first_length: int, show: bool):
+        self.total, self.length, self.show = total, first_length, show
+        self.began = time.monotonic()
+        self.bar: Any = None
+
+    def slices(self, start: int, stop: int) -> Iterator[tuple[int, int]]:
+        """Pieces of start..stop, each sized by how long the caller took over the one before."""
+        while start < stop:
+            end, before = min(start + self.length, stop), time.monotonic()
+            yield start, end
+            fitting = (end - start) * _SLICE_SECONDS / max(time.monotonic() - before, 1e-6)
+            if end - start == self.length or fitting > self.length:
+                self.length = int(max(min(fitting, 16 * self.length, _LONGEST_SLICE), 1))
+            start = end
+            self._report(start)
+
+    def _report(self, step: int) -> None:
+        if self.bar is not None:
+            self.bar.update(step - self.bar.n)
+        elif self.show and step < self.total and time.monotonic() - self.began > _QUIET_SECONDS:
+            from tqdm import tqdm
+
+            self.bar = tqdm(
+                total=self.total, initial=step, unit="step", unit_scale=True, leave=False
+            )
+
+    def close(self) -> None:
+        if self.bar is not None:
+            self.bar.close()

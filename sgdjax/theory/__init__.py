@@ -1,0 +1,1 @@
+"""What is proved about SGD: bounds for many problems, and exact answers for least squares."""
