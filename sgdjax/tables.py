@@ -1,0 +1,115 @@
+"""Tables that read well in a terminal and in a notebook."""
+
+import dataclasses
+import html
+import math
+import numbers
+import textwrap
+from collections.abc import Sequence
+from typing import Any
+
+_NOTE_WIDTH = 100
+# Longer text is prose: it is never aligned to the right, and a page may wrap it.
+_LONGEST_FIGURE = 30
+# MathJax skips these classes (version 2, then 3), so that `$x$` in a name is not typeset.
+_NO_MATHS = "tex2jax_ignore mathjax_ignore"
+
+
+def format_cell(value: Any) -> str:
+    """Text as it is, whole numbers in full, others to 3-4 digits, and None as a dash."""
+    if getattr(value, "shape", None) == ():
+        value = value.item()
+    if value is None:
+        return "-"
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if isinstance(value, numbers.Integral):
+        return f"{value:,}"
+    if isinstance(value, float):
+        is_plain = value == 0 or not math.isfinite(value) or 1e-3 <= abs(value) < 9999.5
+        return f"{value:.4g}" if is_plain else f"{value:.2e}"
+    return printable(str(value))
+
+
+def printable(text: str) -> str:
+    """Control characters spelt out, so that they cannot break a line or steer a terminal."""
+    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
+
+
+def escaped(text: str) -> str:
+    """Text for a page. Each dollar gets its own element, where no typesetter finds a pair."""
+    return html.escape(text).replace("$", "<span>$</span>")
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Table:
+    columns: Sequence[str]
+    rows: Sequence[Sequence[Any]]
+    title: str = ""
+    notes: Sequence[str] = ()
+
+    def _cells(self) -> list[list[str]]:
+        return [[format_cell(cell) for cell in row] for row in [self.columns, *self.rows]]
+
+    def _holds_figures(self) -> list[bool]:
+        def is_figure(cell: Any) -> bool:
+            text = format_cell(cell)
+            is_numeral = text.lstrip("<>≤≥≈~+-([ ").startswith((*"0123456789", "inf", "nan"))
+            return cell is None or (is_numeral and len(text) <= _LONGEST_FIGURE)
+
+        return [all(is_figure(row[at]) for row in self.rows) for at in range(len(self.columns))]
+
+    def __str__(self) -> str:
+        cells, figures = self._cells(), self._holds_figures()
+        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+        cells.insert(1, ["-" * width for width in widths])
+        lines = [printable(self.title)] if self.title else []
+        for row in cells if self.rows else []:
+            placed = zip(row, widths, figures, strict=True)
+            padded = (f"{text:{'>' if right else '<'}{width}}" for text, width, right in placed)
+            lines.append("  ".join(padded).rstrip())
+        for note in self.notes:
+            lines += textwrap.wrap(
+                printable(note),
+                _NOTE_WIDTH,
+                subsequent_indent="  ",
+                break_long_words=False,
+                break_on_hyphens=False,
+            )
+        return "\n".join(lines)
+
+    __repr__ = __str__
+
+    def _repr_html_(self) -> str:
+        sides = ["right" if right else "left" for right in self._holds_figures()]
+
+        def line(tag: str, row: list[str]) -> str:
+            cells = (
+                f'<{tag} style="text-align:{side}">{escaped(text)}</{tag}>'
+                for text, side in zip(row, sides, strict=True)
+            )
+            return f"<tr>{''.join(cells)}</tr>"
+
+        header, *rows = self._cells()
+        parts = [f"<p><strong>{escaped(printable(self.title))}</strong></p>"] if self.title else []
+        if rows:
+            body = "\n".join(line("td", row) for row in rows)
+            parts.append(f"<table><thead>{line('th', header)}</thead><tbody>{body}</tbody></table>")
+        parts += [f'<p class="note">{escaped(printable(note))}</p>' for note in self.notes]
+        return f'<div class="sgdjax-table {_NO_MATHS}">{"".join(parts)}</div>'
+
+
+class Tabular:
+    """Prints as its `table()`. List it before `eqx.Module`; give a dataclass `repr=False`."""
+
+    def table(self) -> Table:
+        raise NotImplementedError
+
+    def __str__(self) -> str:
+        return str(self.table())
+
+    def __repr__(self) -> str:
+        return str(self.table())
+
+    def _repr_html_(self) -> str:
+        return self.table()._repr_html_()
