@@ -28,6 +28,7 @@ from .problems.optimum import optimum
 from .sampling import Cyclic, Reshuffle, Sampler, WithoutReplacement, WithReplacement
 from .studies.gains import first_gain
 from .studies.monte_carlo import monte_carlo
+from .studies.storage import load_study
 from .studies.study import Study
 
 __all__ = [
@@ -68,6 +69,7 @@ __all__ = [
     "init",
     "learning",
     "load_data",
+    "load_study",
     "monte_carlo",
     "optimum",
     "plot",

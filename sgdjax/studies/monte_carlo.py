@@ -2,7 +2,10 @@
 
 import contextlib
 import dataclasses
+import functools
+import itertools
 import os
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -12,21 +15,22 @@ import numpy as np
 from .. import hashing
 from ..loop import checked_method, checked_start, example_start, run
 from ..metrics import (
-    BUILT_IN,
     RUNNING_GRADIENT,
     Metrics,
     checked_steps,
     probe_step,
     resolve_metrics,
-    running_mean,
 )
 from ..precision import is_traced, is_tracing
 from ..problems.base import Frozen, Problem
 from ..settings import count
 from ..trees import PyTree
+from .archive import PathLike
+from .checkpoint import Checkpoint
 from .engines import Engine, Job, start_engine
 from .progress import Pace
 from .recording import is_finite, record
+from .records import Records, with_divergence
 from .study import Setup, Study
 
 MAX_SEEDS = 10**7
@@ -44,21 +48,6 @@ def _require_memory(job: Job, recorded: int) -> None:
         )
 
 
-def _with_divergence(
-    xp: Any, values: dict[str, Any], finite: Any, at: np.ndarray, steps: int
-) -> Any:
-    """Mark diverged seeds. `finite` has a column for each recorded step, then one for the end."""
-    lost = ~finite[:, :-1]
-    for name in {"objective", "gap"} & set(values):
-        lost = lost | xp.isinf(values[name]) | xp.isnan(values[name])
-    lost = xp.cumsum(xp.concatenate([lost, ~finite[:, -1:]], axis=1), axis=1) > 0
-    diverged_at = xp.where(lost[:, -1], xp.asarray([*at, steps])[xp.argmax(lost, axis=1)], -1)
-    for name, value in values.items():
-        is_lost = lost[:, :-1].reshape(*value.shape[:2], *[1] * (value.ndim - 2))
-        values[name] = xp.where(is_lost | (xp.isnan(value) & (name in BUILT_IN)), xp.inf, value)
-    return values, diverged_at
-
-
 def _traced_study(setup: Setup, key: Any, seeds: int, at: np.ndarray, metrics: Any) -> Study:
     def one(seed: jax.Array) -> Any:
         own = jax.random.fold_in(key, seed)
@@ -67,7 +56,7 @@ def _traced_study(setup: Setup, key: Any, seeds: int, at: np.ndarray, metrics: A
 
     result = jax.vmap(one)(jnp.arange(seeds, dtype=jnp.uint32))
     finite = jnp.ones((seeds, len(at) + 1), bool).at[:, -1].set(is_finite(jnp, result.state.moving))
-    values, diverged_at = _with_divergence(jnp, dict(result.values), finite, at, setup.steps)
+    values, diverged_at = with_divergence(jnp, dict(result.values), finite, at, setup.steps)
     frozen = result.state.context if isinstance(result.state.context, Frozen) else None
     kept = None if is_traced((setup.problem, setup.method, setup.x0)) else setup
     return Study(
@@ -75,34 +64,32 @@ def _traced_study(setup: Setup, key: Any, seeds: int, at: np.ndarray, metrics: A
     )
 
 
-class _Records:
-    """The table that a study fills, one recorded step at a time."""
-
-    def __init__(self, seeds: int, at: np.ndarray):
-        self.at, self.filled = at, 0
-        self.values: dict[str, np.ndarray] = {}
-        self.finite = np.ones((seeds, len(at) + 1), bool)
-
-    def add(self, found: dict[str, np.ndarray], finite: np.ndarray) -> None:
-        for name, value in found.items():
-            if name not in self.values:
-                self.values[name] = np.empty((len(value), len(self.at), *value.shape[1:]))
-            self.values[name][:, self.filled] = value
-        self.finite[:, self.filled] = finite
-        self.filled += 1
+def _study_so_far(
+    setup: Setup, job: Job, engine: Engine, names: tuple[str, ...], records: Records, step: int
+) -> Study:
+    moving = engine.iterates()
+    values, diverged_at, at = records.outcome(names, is_finite(np, moving), step)
+    recorded = tuple(at.tolist())
+    return Study(
+        values, moving, engine.frozen(), diverged_at, job.key, recorded, engine.name, setup
+    )
 
 
-def _drive(job: Job, engine: Engine, metrics: Metrics, records: _Records, pace: Pace) -> None:
+def _drive(
+    job: Job, engine: Engine, metrics: Metrics, records: Records, pace: Pace, step: int
+) -> Iterator[int]:
+    """Run on from `step`, pausing wherever the state may be saved."""
     never = np.full(len(job.seeds), -1, np.int32)
-    step = 0
-    for stop in [*records.at.tolist(), pace.total]:
-        is_recorded = records.filled < len(records.at)
-        probes = probe_step(np, engine.words, step, stop) if job.with_probes else never
-        for start, end in pace.slices(step, stop):
+    edges = [0, *records.at.tolist(), pace.total][records.filled :]
+    for previous, stop in itertools.pairwise(edges):
+        probes = probe_step(np, engine.words, previous, stop) if job.with_probes else never
+        for start, end in pace.slices(max(previous, step), stop):
             engine.advance(start, end, probes)
-        if is_recorded:
+            if end < stop:
+                yield end
+        if records.filled < len(records.at):
             records.add(*record(job.problem, metrics, engine, stop))
-        step = stop
+            yield stop
 
 
 def monte_carlo(
@@ -116,6 +103,7 @@ def monte_carlo(
     metrics: Any = None,
     seeds: int = 256,
     backend: str = "auto",
+    checkpoint: PathLike | None = None,
     progress: bool = True,
 ) -> Study:
     """`run` for many seeds: seed i is the path of `run(..., key=jax.random.fold_in(key, i))`.
@@ -125,9 +113,13 @@ def monte_carlo(
     Args:
         backend: "fused" for a compiled kernel, "general" for JAX, or "auto" for the former
             wherever one fits. They give the same paths, up to rounding.
+        checkpoint: a file that is written every few seconds and at the end. If it exists, the
+            study goes on from it to the identical result, also with more `steps`. A file from
+            other settings, or a damaged one, is refused and left as it is.
         progress: show a progress bar once the study has taken a few seconds.
     """
     method = checked_method(problem, method)
+    is_default_at = at is None
     steps, at = checked_steps(steps, at)
     seeds = count("seeds", seeds, maximum=MAX_SEEDS)
     if backend not in ("auto", "general", "fused"):
@@ -137,6 +129,8 @@ def monte_carlo(
     if is_tracing():
         if backend == "fused":
             raise ValueError("backend='fused' cannot run under jit, vmap or grad; use 'auto'.")
+        if checkpoint is not None:
+            raise ValueError("checkpoint cannot be written under jit, vmap or grad; leave it out.")
         return _traced_study(setup, key, seeds, at, metrics)
 
     job = Job(problem, method, checked_start(x0), key, np.arange(seeds, dtype=np.uint32), False)
@@ -144,15 +138,16 @@ def monte_carlo(
     chosen = resolve_metrics(problem, example_start(x0), metrics)
     _require_memory(job, len(at) * len(chosen.names))
     job = dataclasses.replace(job, with_probes=RUNNING_GRADIENT in chosen.names)
-    engine, records = start_engine(job, backend), _Records(seeds, at)
+    engine, records, reached = start_engine(job, backend), Records(seeds, at), 0
+    so_far = functools.partial(_study_so_far, setup, job, engine, chosen.names)
+    kept = None if checkpoint is None else Checkpoint(checkpoint, setup, key, seeds, chosen, engine)
+    if kept is not None and kept.path.exists():
+        records, reached = kept.resume(at, is_default_at)
     with contextlib.closing(Pace(steps, 1, progress)) as pace:
-        _drive(job, engine, chosen, records, pace)
-    moving = engine.iterates()
-    records.finite[:, -1] = is_finite(np, moving)
-    if job.with_probes:
-        records.values[RUNNING_GRADIENT] = running_mean(np, records.values[RUNNING_GRADIENT], at)
-    values = {name: records.values.pop(name) for name in chosen.names}
-    values, diverged_at = _with_divergence(np, values, records.finite, at, steps)
-    return Study(
-        values, moving, engine.frozen(), diverged_at, key, tuple(at.tolist()), engine.name, setup
-    )
+        for step in _drive(job, engine, chosen, records, pace, reached):
+            if kept is not None and kept.is_due:
+                kept.write(so_far(records, step), records, step)
+    if kept is not None:
+        kept.write(so_far(records, steps), records, steps)
+    records.close()
+    return dataclasses.replace(so_far(records, steps), resumed_from=reached)

@@ -1,6 +1,8 @@
 """The outcome of many seeds."""
 
+import copy
 import dataclasses
+from collections.abc import Iterable
 from typing import Any
 
 import equinox as eqx
@@ -9,11 +11,16 @@ import numpy as np
 
 from ..loop import example_start, lookup
 from ..methods.base import Method
-from ..precision import is_traced
+from ..precision import is_traced, working_dtype
 from ..problems.base import Problem, assembled
+from ..tables import Table, Tabular
 from ..theory.resolution import resolution
 from ..trees import PyTree, coarsest_dtype
+from .archive import PathLike, writable_path
+from .fingerprints import described, plain_array, run_fingerprints, versions
+from .frames import long_frame
 from .statistics import hall_interval
+from .summary import study_table
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -24,9 +31,41 @@ class Setup:
     method: Method
     x0: Any
     steps: int
+    x64: bool = dataclasses.field(default_factory=lambda: working_dtype() == np.float64)
+
+    def settings(self) -> dict[str, Any]:
+        with jax.enable_x64(self.x64):
+            fingerprints = run_fingerprints(self.problem, self.method, self.x0)
+        return {
+            "problem": described(self.problem),
+            "method": described(self.method),
+            "steps": self.steps,
+            "x64": self.x64,
+            "fingerprints": fingerprints,
+        }
 
 
-class Study(eqx.Module):
+@dataclasses.dataclass(frozen=True, eq=False)
+class Saved:
+    """What a file knows about a study in place of its `Setup`."""
+
+    settings: dict[str, Any]
+    counts: np.ndarray | None
+
+
+def study_settings(
+    setup: Setup | None, key: Any, seeds: int, metrics: Iterable[str], backend: str
+) -> dict[str, Any]:
+    return ({} if setup is None else setup.settings()) | {
+        "seeds": seeds,
+        "key": {"impl": str(jax.random.key_impl(key)), "data": plain_array(key).tolist()},
+        "metrics": list(metrics),
+        "backend": backend,
+        "versions": versions(),
+    }
+
+
+class Study(Tabular, eqx.Module):
     """Many independent runs, from `monte_carlo`.
 
     Attributes:
@@ -48,6 +87,7 @@ class Study(eqx.Module):
     backend: str = eqx.field(static=True)
     setup: Setup | None = eqx.field(static=True)
     resumed_from: int = eqx.field(static=True, default=0)
+    saved: Saved | None = eqx.field(static=True, default=None)
 
     @property
     def steps(self) -> np.ndarray:
@@ -68,10 +108,25 @@ class Study(eqx.Module):
     @property
     def gradient_counts(self) -> np.ndarray:
         """How many single-example gradients one seed had used at each of `steps`."""
+        if self.saved is not None and self.saved.counts is not None:
+            return self.saved.counts
         setup = self.required_setup()
         return setup.method.gradient_count(setup.problem, self.steps)
 
+    @property
+    def settings(self) -> dict[str, Any]:
+        """What was run, as plain values: the key, fingerprints of the data and code, versions."""
+        if self.saved is not None:
+            return copy.deepcopy(self.saved.settings)
+        own = study_settings(self.setup, self.key, self.seeds, self.values, self.backend)
+        return {"steps": max(self.recorded)} | own
+
     def required_setup(self) -> Setup:
+        if self.setup is None and self.saved is not None:
+            raise ValueError(
+                "this study was read from a file, which does not hold the problem and the method; "
+                "pass them too: load_study(path, problem, method, x0)."
+            )
         if self.setup is None:
             raise ValueError(
                 "this study does not hold its problem and method, which theory needs as plain "
@@ -98,3 +153,18 @@ class Study(eqx.Module):
         setup, dtype = self.required_setup(), coarsest_dtype(self.moving)
         floor = resolution(setup.problem, setup.method, example_start(setup.x0), self.steps, dtype)
         return self.mean(name) < floor.typical(name)
+
+    def table(self) -> Table:
+        """The means at about ten of the recorded steps."""
+        return study_table(self)
+
+    def to_dataframe(self) -> Any:
+        """A pandas DataFrame with a row for each seed and step, and a column for each metric."""
+        values = {name: self[name] for name in self.values}
+        return long_frame(self.steps, np.asarray(self.diverged_at), values)
+
+    def save(self, path: PathLike) -> None:
+        """Write one file for `load_study`. An older file is replaced only by a complete one."""
+        from .storage import packed
+
+        packed(self, self.settings).write(writable_path("path", path))

@@ -1,0 +1,30 @@
+"""Studies as pandas DataFrames."""
+
+from typing import Any
+
+import numpy as np
+
+_FORMULA_MARKS = ("=", "+", "-", "@")
+
+
+def as_text(name: str) -> str:
+    """A leading apostrophe keeps a spreadsheet from running the name as a formula."""
+    return f"'{name}" if name.lstrip().startswith(_FORMULA_MARKS) else name
+
+
+def long_frame(steps: np.ndarray, diverged_at: np.ndarray, values: dict[str, np.ndarray]) -> Any:
+    import pandas as pd
+
+    is_lost = (diverged_at[:, None] >= 0) & (diverged_at[:, None] <= steps)
+    columns = {
+        "seed": np.repeat(np.arange(len(diverged_at)), len(steps)),
+        "step": np.tile(steps, len(diverged_at)),
+        "diverged": is_lost.ravel(),
+    }
+    for name, value in values.items():
+        for index in np.ndindex(value.shape[2:]):
+            label = as_text(f"{name}{list(index)}" if index else name)
+            while label in columns:
+                label += "_"
+            columns[label] = value[:, :, *index].ravel()
+    return pd.DataFrame(columns)
