@@ -170,8 +170,8 @@ class _Writer:
             with program.loop(0, steps) as offset:
                 self.keep_probe(block + offset)
                 self.step(block + offset - program.start, offset * size)
-        for index, scalar in enumerate(self.scalars):
-            self.stored[index] = scalar.value
+        for place, scalar in enumerate(self.scalars):
+            self.stored[place] = scalar.value
 
 
 @cached

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .. import hashing
+from ..kernels.choice import NoKernel, pick_kernel
 from ..loop import checked_method, checked_start, example_start, run
 from ..metrics import (
     RUNNING_GRADIENT,
@@ -27,7 +28,10 @@ from ..settings import count
 from ..trees import PyTree
 from .archive import PathLike
 from .checkpoint import Checkpoint
-from .engines import Engine, Job, start_engine
+from .devices import BY_SEED, Devices, Team, checked_devices, over_seeds, seed_mesh
+from .engines import Engine, Job
+from .fused import FusedEngine
+from .general import GeneralEngine
 from .progress import Pace
 from .recording import is_finite, record
 from .records import Records, with_divergence
@@ -39,22 +43,41 @@ _DEFAULT_MEMORY_GB = 16
 
 def _require_memory(job: Job, recorded: int) -> None:
     allowed = float(os.environ.get("SGDJAX_MEMORY_GB", _DEFAULT_MEMORY_GB))
-    needed = len(job.seeds) * (2 * job.state_bytes() + 8 * recorded) / 1e9
+    needed = job.seeds * (2 * job.state_bytes() + 8 * recorded) / 1e9
     if needed > allowed:
         raise ValueError(
-            f"seeds={len(job.seeds):,} would need about {needed:,.0f} GB for the states and "
+            f"seeds={job.seeds:,} would need about {needed:,.0f} GB for the states and "
             f"{recorded:,} recorded numbers a seed, above the limit of {allowed:g} GB; use fewer "
             "seeds, metrics or steps in `at`, or raise SGDJAX_MEMORY_GB."
         )
 
 
-def _traced_study(setup: Setup, key: Any, seeds: int, at: np.ndarray, metrics: Any) -> Study:
+def _start_engine(job: Job, backend: str) -> Engine:
+    if backend != "general":
+        try:
+            kernel = pick_kernel(job.problem, job.method, insist=backend == "fused")
+        except NoKernel as reason:
+            if backend == "fused":
+                raise ValueError(
+                    f"backend='fused' has no kernel for this study: {reason}. Use backend='auto'."
+                ) from None
+        else:
+            return FusedEngine(job, kernel)
+    return GeneralEngine(job)
+
+
+def _traced_study(
+    setup: Setup, key: Any, seeds: int, at: np.ndarray, metrics: Any, devices: Any
+) -> Study:
     def one(seed: jax.Array) -> Any:
         own = jax.random.fold_in(key, seed)
         options = {"key": own, "steps": setup.steps, "at": at, "metrics": metrics}
         return run(setup.problem, setup.method, setup.x0, **options)
 
-    result = jax.vmap(one)(jnp.arange(seeds, dtype=jnp.uint32))
+    mesh, shares = (None, 1) if devices is None else (seed_mesh(devices), len(devices))
+    padded = jnp.arange(-(-seeds // shares) * shares, dtype=jnp.uint32)
+    result = over_seeds(jax.vmap(one), mesh, BY_SEED, BY_SEED)(padded)
+    result = jax.tree.map(lambda leaf: leaf[:seeds], result)
     finite = jnp.ones((seeds, len(at) + 1), bool).at[:, -1].set(is_finite(jnp, result.state.moving))
     values, diverged_at = with_divergence(jnp, dict(result.values), finite, at, setup.steps)
     frozen = result.state.context if isinstance(result.state.context, Frozen) else None
@@ -67,19 +90,17 @@ def _traced_study(setup: Setup, key: Any, seeds: int, at: np.ndarray, metrics: A
 def _study_so_far(
     setup: Setup, job: Job, engine: Engine, names: tuple[str, ...], records: Records, step: int
 ) -> Study:
-    moving = engine.iterates()
+    moving, frozen = engine.outcome()
     values, diverged_at, at = records.outcome(names, is_finite(np, moving), step)
     recorded = tuple(at.tolist())
-    return Study(
-        values, moving, engine.frozen(), diverged_at, job.key, recorded, engine.name, setup
-    )
+    return Study(values, moving, frozen, diverged_at, job.key, recorded, engine.name, setup)
 
 
 def _drive(
     job: Job, engine: Engine, metrics: Metrics, records: Records, pace: Pace, step: int
 ) -> Iterator[int]:
     """Run on from `step`, pausing wherever the state may be saved."""
-    never = np.full(len(job.seeds), -1, np.int32)
+    never = np.full(len(engine.words), -1, np.int32)
     edges = [0, *records.at.tolist(), pace.total][records.filled :]
     for previous, stop in itertools.pairwise(edges):
         probes = probe_step(np, engine.words, previous, stop) if job.with_probes else never
@@ -88,8 +109,17 @@ def _drive(
             if end < stop:
                 yield end
         if records.filled < len(records.at):
-            records.add(*record(job.problem, metrics, engine, stop))
+            records.add(*record(metrics, engine, stop))
             yield stop
+
+
+def _write(checkpoint: Checkpoint, so_far: Study, records: Records, step: int) -> None:
+    team = checkpoint.engine.job.team
+    if team.is_writer:
+        checkpoint.write(so_far, records, step)
+    else:
+        checkpoint.engine.snapshot()  # hands this process's seeds to the writer
+    team.largest(0)  # nobody goes on, and perhaps reads the file, before it is complete
 
 
 def monte_carlo(
@@ -103,6 +133,7 @@ def monte_carlo(
     metrics: Any = None,
     seeds: int = 256,
     backend: str = "auto",
+    devices: Devices = None,
     checkpoint: PathLike | None = None,
     progress: bool = True,
 ) -> Study:
@@ -113,6 +144,10 @@ def monte_carlo(
     Args:
         backend: "fused" for a compiled kernel, "general" for JAX, or "auto" for the former
             wherever one fits. They give the same paths, up to rounding.
+        devices: a list such as `jax.devices()`, or a mesh, over which the seeds are spread; by
+            default JAX's default device, which on a CPU is all its cores. If they belong to
+            several `jax.distributed` processes, each makes the same call and gets the whole
+            study, and only process 0 writes files.
         checkpoint: a file that is written every few seconds and at the end. If it exists, the
             study goes on from it to the identical result, also with more `steps`. A file from
             other settings, or a damaged one, is refused and left as it is.
@@ -124,30 +159,37 @@ def monte_carlo(
     seeds = count("seeds", seeds, maximum=MAX_SEEDS)
     if backend not in ("auto", "general", "fused"):
         raise ValueError(f"backend={backend!r} is unknown; use 'auto', 'general' or 'fused'.")
-    hashing.key_words(key)
+    words, devices = hashing.key_words(key), checked_devices(devices)
     setup = Setup(problem, method, x0, steps)
     if is_tracing():
         if backend == "fused":
             raise ValueError("backend='fused' cannot run under jit, vmap or grad; use 'auto'.")
         if checkpoint is not None:
             raise ValueError("checkpoint cannot be written under jit, vmap or grad; leave it out.")
-        return _traced_study(setup, key, seeds, at, metrics)
+        return _traced_study(setup, key, seeds, at, metrics, devices)
 
-    job = Job(problem, method, checked_start(x0), key, np.arange(seeds, dtype=np.uint32), False)
+    team = Team.of(devices)
+    asked = [*np.asarray(words), steps, seeds, len(at), at.sum(), checkpoint is None]
+    team.require_same("key, steps, at, seeds or checkpoint", asked, "make the same call in each")
+    job = Job(problem, method, checked_start(x0), key, seeds, team)
     _require_memory(job, len(at))
     chosen = resolve_metrics(problem, example_start(x0), metrics)
     _require_memory(job, len(at) * len(chosen.names))
     job = dataclasses.replace(job, with_probes=RUNNING_GRADIENT in chosen.names)
-    engine, records, reached = start_engine(job, backend), Records(seeds, at), 0
+    engine, records, reached = _start_engine(job, backend), Records(seeds, at), 0
     so_far = functools.partial(_study_so_far, setup, job, engine, chosen.names)
     kept = None if checkpoint is None else Checkpoint(checkpoint, setup, key, seeds, chosen, engine)
-    if kept is not None and kept.path.exists():
-        records, reached = kept.resume(at, is_default_at)
-    with contextlib.closing(Pace(steps, 1, progress)) as pace:
-        for step in _drive(job, engine, chosen, records, pace, reached):
-            if kept is not None and kept.is_due:
-                kept.write(so_far(records, step), records, step)
     if kept is not None:
-        kept.write(so_far(records, steps), records, steps)
+        exists = kept.path.exists()
+        team.require_same("whether the checkpoint exists", exists, "put it on a shared disk")
+        if exists:
+            records, reached = kept.resume(at, is_default_at)
+        team.require_same("the checkpoint's step", reached, "put it on a shared disk")
+    with contextlib.closing(Pace(steps, team, progress)) as pace:
+        for step in _drive(job, engine, chosen, records, pace, reached):
+            if kept is not None and team.largest(team.is_writer and kept.is_due):
+                _write(kept, so_far(records, step), records, step)
+    if kept is not None:
+        _write(kept, so_far(records, steps), records, steps)
     records.close()
     return dataclasses.replace(so_far(records, steps), resumed_from=reached)

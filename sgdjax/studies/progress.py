@@ -4,14 +4,17 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
+from .devices import Team
+
 _SLICE_SECONDS = 0.25
 _QUIET_SECONDS = 2.0
 _LONGEST_SLICE = 2**20
 
 
 class Pace:
-    def __init__(self, total: int, first_length: int, show: bool):
-        self.total, self.length, self.show = total, first_length, show
+    def __init__(self, total: int, team: Team, show: bool):
+        self.total, self.team, self.length = total, team, 1
+        self.show = show and team.is_writer
         self.began = time.monotonic()
         self.bar: Any = None
 
@@ -20,7 +23,8 @@ class Pace:
         while start < stop:
             end, before = min(start + self.length, stop), time.monotonic()
             yield start, end
-            fitting = (end - start) * _SLICE_SECONDS / max(time.monotonic() - before, 1e-6)
+            seconds = self.team.largest(time.monotonic() - before)
+            fitting = (end - start) * _SLICE_SECONDS / max(seconds, 1e-6)
             if end - start == self.length or fitting > self.length:
                 self.length = int(max(min(fitting, 16 * self.length, _LONGEST_SLICE), 1))
             start = end

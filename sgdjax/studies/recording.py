@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 
 from ..kernels.choice import has_compiled_loss
 from ..metrics import BUILT_IN, RUNNING_GRADIENT, Metrics
@@ -14,7 +15,8 @@ from ..problems.linear import Linear
 from ..problems.losses import SquaredLoss
 from ..problems.optimum import in_float64, linear_optimum
 from ..trees import PyTree
-from .engines import Engine, Piece, stacked
+from .devices import BY_SEED, SHARED, over_seeds
+from .engines import Engine, Piece
 
 _WORKING_BYTES = 2**27
 
@@ -62,26 +64,32 @@ def _measure_linear(problem: Linear, x: np.ndarray, names: list[str]) -> dict[st
     return {name: found[name] for name in names}
 
 
-@jax.jit
-def _measure_piece(problem: Problem, metrics: Metrics, moving: PyTree, context: Any) -> Any:
+def _measure_seeds(problem: Problem, metrics: Metrics, moving: PyTree, context: Any) -> Any:
     seeds = len(jax.tree.leaves(moving)[0])
     fitting = max(_WORKING_BYTES // (8 * problem.floats_per_pass), 1)
     size = max(size for size in range(1, min(seeds, fitting) + 1) if seeds % size == 0)
     return jax.lax.map(lambda own: metrics(problem, *own), (moving, context), batch_size=size)
 
 
-def _measure(problem: Problem, metrics: Metrics, piece: Piece) -> dict[str, Any]:
+@jax.jit(static_argnums=0)
+def _measure_piece(mesh: Mesh | None, *arguments: Any) -> Any:
+    return over_seeds(_measure_seeds, mesh, (SHARED, SHARED, BY_SEED, BY_SEED), BY_SEED)(*arguments)
+
+
+def _measure(engine: Engine, metrics: Metrics, piece: Piece) -> dict[str, Any]:
+    problem, found = engine.job.problem, {}
     on_the_host = BUILT_IN if isinstance(problem, Linear) else ("gap",)
     precise = [name for name in metrics.names if name in on_the_host]
     others = [name for name in metrics.names if name not in on_the_host]
-    found = _measure_piece(problem, metrics.only(others), *piece) if others else {}
+    if others:
+        found = _measure_piece(engine.mesh, engine.problem, metrics.only(others), *piece)
     if precise and isinstance(problem, Linear):
         with np.errstate(all="ignore"):
             found |= _measure_linear(problem, piece[0], precise)
     elif precise:
         with float64_on_host():
             arguments = in_float64((problem, metrics.only(precise), *piece))
-            found |= jax.device_get(_measure_piece(*arguments))
+            found |= jax.device_get(_measure_piece(None, *arguments))
     return found
 
 
@@ -90,12 +98,12 @@ def is_finite(xp: Any, moving: PyTree) -> Any:
     return xp.all(xp.stack([leaf.all(axis=1) for leaf in leaves]), axis=0)
 
 
-def record(problem: Problem, metrics: Metrics, engine: Engine, step: int) -> tuple[Any, np.ndarray]:
+def record(metrics: Metrics, engine: Engine, step: int) -> tuple[Any, np.ndarray]:
     """Every metric for every seed, and which seeds' iterates are finite."""
-    seeds, pieces = len(engine.words), engine.pieces()
+    pieces = engine.pieces()
     pointwise = metrics.only(name for name in metrics.names if name != RUNNING_GRADIENT)
-    found = stacked([_measure(problem, pointwise, piece) for piece in pieces], seeds)
+    found = engine.joined([_measure(engine, pointwise, piece) for piece in pieces])
     if RUNNING_GRADIENT in metrics.names:
         probes, probed = engine.pieces(probes=step > 0), metrics.only([RUNNING_GRADIENT])
-        found |= stacked([_measure(problem, probed, piece) for piece in probes], seeds)
-    return found, stacked([is_finite(np, moving) for moving, _ in pieces], seeds)
+        found |= engine.joined([_measure(engine, probed, piece) for piece in probes])
+    return found, engine.joined([is_finite(np, moving) for moving, _ in pieces])

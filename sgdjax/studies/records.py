@@ -56,4 +56,5 @@ class Records:
             value = running_mean(np, value, at) if name == RUNNING_GRADIENT else value
             values[name] = np.ascontiguousarray(value[:, kept])
         finite = np.column_stack([self.finite[:, : self.filled][:, kept], finite_now])
-        return *with_divergence(np, values, finite, at[kept], step), at[kept]
+        values, diverged_at = with_divergence(np, values, finite, at[kept], step)
+        return values, diverged_at, at[kept]
