@@ -126,8 +126,9 @@ def differences(saved: dict[str, Any], own: dict[str, Any], names: Iterable[str]
         for name in names
         if saved.get(name) != own[name]
     ]
-    return found or [
+    changed = [
         f"{_FINGERPRINTED[name]} is not the same"
         for name, digest in own["fingerprints"].items()
         if saved.get("fingerprints", {}).get(name) != digest
-    ][:1]
+    ]
+    return found or changed[:1]

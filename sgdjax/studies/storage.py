@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from ..loop import checked_method
@@ -31,7 +32,7 @@ def packed(study: Study, settings: dict[str, Any]) -> Archive:
 
 def unpacked(archive: Archive) -> Study:
     header, settings = archive.header, archive.header["settings"]
-    words = np.array(settings["key"]["data"], np.uint32)
+    words = jnp.array(settings["key"]["data"], jnp.uint32)
     return Study(
         {name: archive.get(outline) for name, outline in header["metrics"]},
         archive.get(header["x"]),
@@ -48,10 +49,13 @@ def unpacked(archive: Archive) -> Study:
 
 def _attached(study: Study, setup: Setup, path: PathLike) -> Study:
     saved, own = study.settings, setup.settings()
+    names = ["x64"]
     if saved["versions"] != versions():
-        # Another release may trace the same functions to another program.
+        # Another release may trace the same functions to another program, so the descriptions
+        # have to tell one loss or sampler from another.
         del own["fingerprints"]["program"]
-    found = differences(saved, own, ("x64",))
+        names += ["problem", "method"]
+    found = differences(saved, own, names)
     if found:
         raise ValueError(
             f"path={str(path)!r} holds a study of {saved.get('method')} on "

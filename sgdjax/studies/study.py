@@ -32,6 +32,8 @@ class Setup:
     x0: Any
     steps: int
     x64: bool = dataclasses.field(default_factory=lambda: working_dtype() == np.float64)
+    # Of several processes that ran one study together, only one writes files.
+    is_writer: bool = True
 
     def settings(self) -> dict[str, Any]:
         with jax.enable_x64(self.x64):
@@ -167,4 +169,5 @@ class Study(Tabular, eqx.Module):
         """Write one file for `load_study`. An older file is replaced only by a complete one."""
         from .storage import packed
 
-        packed(self, self.settings).write(writable_path("path", path))
+        if self.setup is None or self.setup.is_writer:
+            packed(self, self.settings).write(writable_path("path", path))
