@@ -1,6 +1,11 @@
 """Measure the expectation that SGD theorems speak of, and check it against them."""
 
-from . import learning, plot, schedules, transforms
+from . import bounds, learning, plot, predictions, schedules, transforms
+from .advice import advise
+from .checks.assertions import assert_matches_exact, assert_within_bounds
+from .checks.audit import assert_passes_audit, audit
+from .checks.check import check
+from .checks.estimates import estimate_constants
 from .data import Dataset, load_data
 from .loop import Result, State, init, run, step
 from .methods.averaged import Averaged
@@ -26,10 +31,17 @@ from .problems.learners import (
 )
 from .problems.optimum import optimum
 from .sampling import Cyclic, Reshuffle, Sampler, WithoutReplacement, WithReplacement
+from .studies.compare import compare
+from .studies.comparison import Comparison
+from .studies.control_variate import control_variate
 from .studies.gains import first_gain
 from .studies.monte_carlo import monte_carlo
 from .studies.storage import load_study
 from .studies.study import Study
+from .studies.sweep import Sweep, sweep
+from .theory.dynamics import HypothesesNotMet
+from .theory.exact import exact
+from .theory.stability import max_stable_step, noise_floor
 
 __all__ = [
     "GD",
@@ -38,12 +50,14 @@ __all__ = [
     "SGDQN",
     "SVRG",
     "Averaged",
+    "Comparison",
     "Constants",
     "Cyclic",
     "Dataset",
     "FiniteSum",
     "Hinge",
     "Huber",
+    "HypothesesNotMet",
     "KMeans",
     "LeastSquares",
     "Logistic",
@@ -62,19 +76,35 @@ __all__ = [
     "SquaredHinge",
     "State",
     "Study",
+    "Sweep",
     "WithReplacement",
     "WithoutReplacement",
+    "advise",
+    "assert_matches_exact",
+    "assert_passes_audit",
+    "assert_within_bounds",
+    "audit",
+    "bounds",
+    "check",
+    "compare",
     "constants",
+    "control_variate",
+    "estimate_constants",
+    "exact",
     "first_gain",
     "init",
     "learning",
     "load_data",
     "load_study",
+    "max_stable_step",
     "monte_carlo",
+    "noise_floor",
     "optimum",
     "plot",
+    "predictions",
     "run",
     "schedules",
     "step",
+    "sweep",
     "transforms",
 ]

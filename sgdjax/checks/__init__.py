@@ -1,0 +1,1 @@
+"""Setting measurements beside the theory."""

@@ -1,0 +1,99 @@
+"""The checks as chex assertions, which work eagerly and under `chex.chexify`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from ..precision import is_traced
+from ..studies.study import Study
+from ..theory.dynamics import HypothesesNotMet
+from ..theory.exact import solve
+from .check import verdict_on
+from .claims import Claim, Subject, checked_level, samples_for
+
+
+def assert_true(condition: Any, message: str) -> None:
+    import chex
+
+    # chex formats its messages, so braces in ours must not look like fields.
+    message = message.replace("{", "(").replace("}", ")")
+    chex.assert_trees_all_equal(
+        condition, np.True_, custom_message=message, include_default_message=False
+    )
+
+
+def assert_on_host(holds: Callable[[Any], bool], traced: Any, message: str) -> None:
+    """Assert, from inside a trace, what `holds` finds in float64 NumPy."""
+    answer = jax.ShapeDtypeStruct((), bool)
+    traced = jax.lax.stop_gradient(traced)
+    assert_true(
+        jax.pure_callback(
+            lambda values: np.bool_(holds(values)), answer, traced, vmap_method="sequential"
+        ),
+        message,
+    )
+
+
+def _assert_claims(subject: Subject, claims: list[Claim], level: float) -> None:
+    samples, share = samples_for(subject.study, claims), level / len(claims)
+    for claim in claims:
+        message = f"{claim.name} is violated"
+        if is_traced(samples):
+            holds = lambda values, claim=claim: claim.test(values).p_value > share  # noqa: E731
+            assert_on_host(holds, samples, f"{message}; check(study) outside jit says where.")
+        else:
+            with jax.core.eval_context():
+                reason = verdict_on(subject, claim, samples, share).reason
+            assert_true(np.bool_(not reason), f"{message} {reason}.")
+
+
+def assert_within_bounds(
+    study: Study,
+    bound: Any = None,
+    *,
+    claim: Any = None,
+    constants: Any = None,
+    level: float = 0.01,
+) -> None:
+    """Fail if the study's expectation is above a bound, or if no theorem applies to it.
+
+    If the bounds hold, it fails with a probability of at most `level`, whatever the tails. Under
+    `chex.chexify`, build the problem and the method outside the traced function.
+
+    Args:
+        bound: a `Bound`, or your own `k -> value` on the gap. By default, every theorem whose
+            hypotheses hold.
+        claim, constants: as for `check`.
+    """
+    with jax.core.eval_context():
+        level, subject = checked_level(level), Subject(study, claim, constants)
+        claims, reasons = (
+            subject.theorem_claims() if bound is None else ([subject.bound_claim(bound)], {})
+        )
+    if not claims:
+        causes = "; ".join(list(dict.fromkeys(reasons.values()))[:3])
+        return assert_true(np.False_, f"No theorem applies (hypotheses not met): {causes}.")
+    if not any(np.isfinite(each.ceilings[0].values).any() for each in claims):
+        return assert_true(np.False_, "The bound is infinite at every recorded step.")
+    return _assert_claims(subject, claims, level)
+
+
+def assert_matches_exact(study: Study, *, claim: Any = None, level: float = 0.01) -> None:
+    """Fail if a least-squares study departs from `exact`, or if `exact` cannot judge it.
+
+    It bets against both the exact gap and the exact spread about E X^k, so it sees a run that is
+    too fast as well as one that is too slow. A right study fails with a probability of at most
+    `level`, whatever the tails. The seeds run again to record their iterates.
+    """
+    with jax.core.eval_context():
+        level, subject = checked_level(level), Subject(study, claim)
+        try:
+            exact = solve(subject.setup.problem, subject.method, subject.setup.x0, study.steps)[0]
+            claims, cause = [subject.exact_claim(exact)], ""
+        except HypothesesNotMet as error:
+            claims, cause = [], str(error)
+    if not claims:
+        return assert_true(np.False_, f"The exact curve cannot judge this study: {cause}.")
+    return _assert_claims(subject, claims, level)

@@ -1,0 +1,20 @@
+"""What all plots share."""
+
+from typing import Any
+
+from ..tables import printable
+
+
+def axis(ax: Any = None) -> Any:
+    """The given matplotlib axis, or a new one."""
+    if ax is not None:
+        return ax
+    from matplotlib import pyplot
+
+    return pyplot.subplots(figsize=(8, 5), layout="constrained")[1]
+
+
+def plain(text: str) -> str:
+    """Text that matplotlib shows as it is: no mathematics, and no label hidden by an underscore."""
+    shown = printable(str(text)).replace("$", r"\$")
+    return "\N{ZERO WIDTH SPACE}" * shown.startswith("_") + shown

@@ -1,0 +1,107 @@
+"""A sharper estimate of a logistic study's gap, from SGD on its second-order model."""
+
+import dataclasses
+from typing import Any
+
+import equinox as eqx
+import jax
+import numpy as np
+
+from ..loop import lookup
+from ..precision import to_device
+from ..problems.constants import constants
+from ..problems.learners import LeastSquares, Logistic
+from ..tables import Table, Tabular
+from ..theory.dynamics import Dynamics, HypothesesNotMet, require
+from ..theory.exact import solve
+from ..theory.quadratic import local_model
+from .monte_carlo import monte_carlo
+from .statistics import hall_interval
+from .study import Study
+
+_FEWEST_SEEDS = 8
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Controlled(Tabular):
+    """`mean("gap")` and `interval("gap")` at each of `steps`, like a study's but less noisy.
+
+    `variance_reduction` is how many times more seeds the plain mean would need to match it.
+    """
+
+    steps: np.ndarray
+    variance_reduction: np.ndarray
+    _samples: np.ndarray
+
+    def mean(self, name: str = "gap") -> np.ndarray:
+        return lookup({"gap": self._samples}, name).mean(axis=0)
+
+    def interval(self, name: str = "gap", level: float = 0.95) -> tuple[np.ndarray, np.ndarray]:
+        return hall_interval(lookup({"gap": self._samples}, name), level)
+
+    def table(self) -> Table:
+        columns = (self.steps, self.mean(), *self.interval(), self.variance_reduction)
+        shown = np.unique(np.linspace(0, len(self.steps) - 1, 10).round().astype(int))
+        rows = [[column[index] for column in columns] for index in shown]
+        names = ["step", "gap", "95% low", "95% high", "variance reduction"]
+        return Table(names, rows, "The mean gap with a control variate")
+
+
+def _model_problem(problem: Logistic) -> LeastSquares:
+    """Least squares whose examples have the gradients and Hessians of `problem`'s at x*."""
+    model = local_model(problem)
+    host, curvatures = model.host, model.curvatures
+    shifts = np.divide(model.slopes, curvatures, np.zeros(host.length), where=curvatures > 0)
+    features = host.matrix[:, : problem.num_features]
+    targets = host.matrix @ model.minimiser - shifts
+    twin = LeastSquares(features, targets, l2=host.l2, intercept=host.intercept)
+    # Set directly, since the constructor would scale the weights to a mean of 1.
+    return eqx.tree_at(
+        lambda own: own.weights, twin, to_device(curvatures), is_leaf=lambda node: node is None
+    )
+
+
+def _adjusted(gaps: np.ndarray, controls: np.ndarray) -> np.ndarray:
+    """Each half of the seeds takes its coefficient from the other half, so no bias enters."""
+    halves, adjusted = (slice(0, None, 2), slice(1, None, 2)), np.empty_like(gaps)
+    for fitted, applied in (halves, halves[::-1]):
+        own, control = (values[fitted] - values[fitted].mean(axis=0) for values in (gaps, controls))
+        spread = np.sum(control**2, axis=0)
+        varies = np.ptp(controls[fitted], axis=0) > 0
+        slope = np.divide(
+            np.sum(own * control, axis=0), spread, np.zeros(len(spread)), where=varies
+        )
+        adjusted[applied] = gaps[applied] - slope * controls[applied]
+    return adjusted
+
+
+def control_variate(study: Study) -> Controlled:
+    """Estimate the mean gap of a `Logistic` study with much less noise.
+
+    Beside each seed, and on the same rows, SGD runs on the second-order model at the optimum,
+    whose mean gap `exact` knows. That costs a second study and one `exact`. The result is for
+    estimates and bands, never for tests.
+
+    Raises:
+        HypothesesNotMet: unless the method is SGD with every step at most 1/L_max. The model
+            explodes at longer steps that the real run survives.
+    """
+    setup: Any = study.required_setup()
+    problem, steps = setup.problem, int(study.steps[-1])
+    if not isinstance(problem, Logistic):
+        raise HypothesesNotMet(f"the problem is {type(problem).__name__}, not Logistic")
+    dynamics = Dynamics(problem, setup.method, steps)
+    dynamics.require_sgd()
+    dynamics.require_cap(1 / constants(problem).max_smoothness, "1/L_max")
+    require(study.seeds >= _FEWEST_SEEDS, f"seeds={study.seeds} is too few; use {_FEWEST_SEEDS}")
+    gaps = study["gap"]
+    with jax.enable_x64(setup.x64):
+        arguments = (_model_problem(problem), setup.method, setup.x0)
+        expected = solve(*arguments, study.steps)[0].mean("gap")
+        beside = monte_carlo(
+            *arguments, key=study.key, steps=steps, at=study.steps, metrics="gap", seeds=study.seeds
+        )
+    adjusted = _adjusted(gaps, beside["gap"] - expected)
+    varies = np.ptp(adjusted, axis=0) > 0
+    reduction = np.divide(gaps.var(0), adjusted.var(0), np.ones(len(varies)), where=varies)
+    return Controlled(study.steps, reduction, adjusted)

@@ -1,0 +1,95 @@
+"""What theory hands back: bounds, which are proven, and predictions, which are not."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ..settings import number
+
+_Curve = Callable[[np.ndarray], np.ndarray]
+# How far `steps_needed` looks, for a closed form and for a schedule that must be stepped through.
+_FARTHEST = 2**62
+_FARTHEST_BY_STEP = 2**24
+
+
+def _evaluate(curve: _Curve, steps: Any) -> Any:
+    listed = np.asarray(steps)
+    if listed.dtype.kind not in "iuf" or (listed < 0).any() or (listed % 1 != 0).any():
+        raise ValueError(f"k={steps!r} is not a step; pass whole numbers from 0 on.")
+    if not listed.size:
+        return np.zeros(listed.shape)
+    with np.errstate(all="ignore"):
+        values = np.broadcast_to(curve(listed.astype(np.int64).ravel()), listed.size)
+    return values.reshape(listed.shape).copy() if listed.ndim else float(values[0])
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Bound:
+    """An upper bound on the expectation of a metric: call it with a step, or an array of steps.
+
+    Attributes:
+        metric: the name of what is bounded, as a study records it.
+        noise_floor: the bound's limit as k grows, or None if that is not known.
+        name: the theorem's name in `sgdjax.bounds`.
+        basis: where the bound on the gradient noise came from, if one was needed.
+    """
+
+    metric: str
+    _curve: _Curve = dataclasses.field(repr=False)
+    noise_floor: float | None = None
+    basis: str = ""
+    name: str = ""
+    _reach: int = dataclasses.field(default=_FARTHEST, repr=False)
+
+    def __call__(self, k: Any) -> Any:
+        return _evaluate(self._curve, k)
+
+    def steps_needed(self, accuracy: float, *, above_floor: bool = False) -> int:
+        """The fewest steps at which the bound is at most `accuracy`.
+
+        With `above_floor`, the target is `noise_floor + accuracy`, as in the classical
+        iteration counts. Raises a ValueError if the bound does not get there.
+        """
+        target = float(number("accuracy", accuracy, positive=True))
+        target += (self.noise_floor or 0.0) if above_floor else 0.0
+        # A target that is met exactly must not be missed by a rounding error.
+        target *= 1 + 4 * np.finfo(float).eps
+        is_costly = self._reach < _FARTHEST
+        candidates = np.unique(np.rint(np.geomspace(1, self._reach, 500)).astype(np.int64))
+        low = -1
+        for part in np.array_split(np.append(0, candidates), 4 if is_costly else 1):
+            while len(part) and (reached := self(part) <= target).any():
+                index = int(reached.argmax())
+                low, high = int(part[index - 1]) if index else low, int(part[index])
+                if high == low + 1:
+                    return high
+                part = np.append(np.arange(low + 1, high, max((high - low) // 256, 1)), high)
+            low = int(part[-1]) if len(part) else low
+        floor = self.noise_floor
+        if floor is not None and floor >= target:
+            raise ValueError(
+                f"accuracy={accuracy:g} is below this bound's noise floor of {floor:.4g}; ask for "
+                "less, or lower the floor with a smaller step or a larger batch."
+            )
+        raise ValueError(
+            f"accuracy={accuracy:g} is not reached within {self._reach:,} steps; ask for less."
+        )
+
+
+def limited(bound: Bound, curve: _Curve, steps: int | None) -> Bound:
+    """`bound` with a curve that takes work for each step, or that ends after `steps`."""
+    return dataclasses.replace(bound, _curve=curve, _reach=max(steps or _FARTHEST_BY_STEP, 1))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Prediction:
+    """What a metric's expectation should be near at late steps k. It is not a bound."""
+
+    metric: str
+    _curve: _Curve = dataclasses.field(repr=False)
+    name: str
+
+    def __call__(self, k: Any) -> Any:
+        return _evaluate(self._curve, k)

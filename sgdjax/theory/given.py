@@ -1,0 +1,251 @@
+"""What a theorem is given. Reading a fact that does not hold raises `HypothesesNotMet`."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol
+
+import jax
+import numpy as np
+
+from .. import trees
+from ..loop import checked_method, checked_start, is_initialiser
+from ..methods.base import Method
+from ..metrics import RUNNING_GRADIENT
+from ..precision import float64_on_host, is_traced, to_host
+from ..problems.base import Problem
+from ..problems.constants import constants as constants_of
+from ..problems.facts import NoOptimum, Optimum, as_constants
+from ..problems.finite_sum import FiniteSum
+from ..problems.host import on_host
+from ..problems.linear import Linear
+from ..problems.optimum import in_float64, optimum
+from ..settings import count
+from .curves import Bound, limited
+from .dynamics import Dynamics, HypothesesNotMet, require
+from .exact import Exact, affordable_steps, solve
+
+# Without `steps`, a schedule is inspected this far at first, and further when a bound is asked.
+_FIRST_LOOK = 1000
+
+
+class Start:
+    """The problem's constants and its start, in float64."""
+
+    def __init__(self, problem: Problem, x0: Any, stated: Any = None):
+        if is_traced((problem, x0)):
+            raise TypeError("problem or x0 is traced; build bounds outside jit, vmap and grad.")
+        self.problem, self.x0 = problem, checked_start(x0).open()
+        own, lower_bound = constants_of(problem), as_constants(stated).lower_bound
+        self.known = own.overridden(stated)
+        # A copy of the problem's own constants does not ask for their lower bound in place of f*.
+        is_chosen = isinstance(stated, Mapping) or lower_bound != own.lower_bound
+        self._chosen_lower_bound = lower_bound if is_chosen else None
+
+    def constant(self, name: str) -> float:
+        value = getattr(self.known, name)
+        if value is None and name == "smoothness":
+            value = self.known.max_smoothness
+        require(value is not None, f"{name} is unknown; state it with constants={{'{name}': ...}}")
+        require(np.isfinite(value), "the loss is not smooth")
+        return float(value)
+
+    @functools.cached_property
+    def _point(self) -> tuple[np.ndarray, float, float]:
+        """x0 as a vector, with f and |∇f|² there."""
+        require(not is_initialiser(self.x0), "the start is drawn at random; pass a fixed x0")
+        problem = self.problem
+        with float64_on_host():
+            if isinstance(problem, Linear):
+                problem.begin(self.x0, jax.random.key(0))
+                x = np.zeros(problem.shape) if self.x0 is None else to_host(self.x0).astype(float)
+                host = on_host(problem)
+                return x.ravel(), host.value(x), float(np.sum(host.gradient(x) ** 2))
+            problem = jax.device_put(in_float64(problem))
+            x, context = problem.begin(in_float64(self.x0), jax.random.key(0))
+            problem = problem.within(context)
+            gradient_sq = float(trees.norm_sq(problem.gradient(x)))
+            return trees.flat_on_host(x), float(problem.value(x)), gradient_sq
+
+    @property
+    def x(self) -> np.ndarray:
+        return self._point[0]
+
+    @property
+    def value(self) -> float:
+        return self._point[1]
+
+    @functools.cached_property
+    def best(self) -> Optimum:
+        require(not is_initialiser(self.x0), "the start is drawn at random; pass a fixed x0")
+        try:
+            found = optimum(self.problem, self.x0)
+        except NoOptimum as error:
+            raise HypothesesNotMet(str(error).rstrip(".")) from None
+        require(found.is_certified, "the optimum could not be certified; set l2 > 0")
+        return found
+
+    @property
+    def gap(self) -> float:
+        return max(self.value - self.best.value, 0.0) + self.best.certificate
+
+    @functools.cached_property
+    def distance_sq(self) -> float:
+        best = self.best.x
+        if isinstance(self.problem, FiniteSum):
+            with float64_on_host():
+                best = self.problem.split(best)[0]
+        return float(np.sum((self.x - trees.flat_on_host(best)) ** 2))
+
+    @functools.cached_property
+    def height(self) -> float:
+        """Δ: how far f(x0) is above f*, or else above a lower bound."""
+        if self._chosen_lower_bound is None:
+            try:
+                return self.gap
+            except HypothesesNotMet:
+                pass
+        return self.height_above_examples
+
+    @property
+    def height_above_examples(self) -> float:
+        height = self.value - self.constant("lower_bound")
+        require(height >= 0, f"lower_bound is above f(x0)={self.value:.6g}; correct it")
+        return height
+
+    def measure(self, metric: str) -> float:
+        is_gradient = metric in ("grad_norm_sq", RUNNING_GRADIENT)
+        return self._point[2] if is_gradient else getattr(self, metric)
+
+
+class Given(Dynamics):
+    """A run as a theorem sees it. `steps` is its length, or None if the bound is for all k."""
+
+    def __init__(
+        self, start: Start, method: Method, steps: int | None, at: Any = None, *, look: int = 0
+    ):
+        super().__init__(start.problem, method, max(look, _FIRST_LOOK) if steps is None else steps)
+        self.start, self.whole_method, self.steps = start, method, steps
+        self._at = np.array([self.horizon] if at is None else at)
+
+    def require_sgd(self, *, extras: bool = False, l1: bool = False) -> None:
+        super().require_sgd(extras=extras)
+        require(l1 or not self.problem.has_l1, "the problem has an l1 penalty")
+        require(
+            not self.problem.needs_key,
+            "the loss is random, so the recorded objective is not the one being minimised",
+        )
+
+    def require_last_iterate(self) -> None:
+        require(self.weighting is None, "the method reports an average, not its last iterate")
+
+    def require_average(self, weights: Callable[[np.ndarray], Any], wanted: str) -> None:
+        """The method must report the mean of X^0..X^k in proportion to these weights."""
+        weighting, total = self.weighting, float(weights(np.zeros(1, int))[0])
+
+        def matches(steps: np.ndarray) -> bool:
+            nonlocal total
+            assert weighting is not None
+            own = weights(steps + 1)
+            totals = total + np.cumsum(own)
+            total = totals[-1]
+            rates = weighting.rates(int(steps[-1]) + 1, int(steps[0]))
+            return np.allclose(rates * totals, own, rtol=1e-6, atol=0)
+
+        is_whole = weighting is not None and weighting.start == 0
+        require(is_whole and self.always(matches), f"this result is for {wanted}")
+
+    @property
+    def smoothness(self) -> float:
+        value = self.start.constant("smoothness")
+        require(value > 0, "the smoothness constant is 0")
+        return value
+
+    @property
+    def strong_convexity(self) -> float:
+        value = self.start.constant("strong_convexity")
+        require(value > 0, "f is not known to be strongly convex (γ = 0); set l2 > 0, no intercept")
+        return value
+
+    def require_convex(self) -> None:
+        require(
+            self.start.known.convex,
+            "the examples are not known to be convex; state it with constants={'convex': True}",
+        )
+
+    @property
+    def batch_smoothness(self) -> float:
+        """L_c, for convex examples."""
+        self.require_convex()
+        factor, smoothness = self.largest_factor, self.smoothness
+        return factor * self.start.constant("max_smoothness") + (1 - factor) * smoothness
+
+    @property
+    def variance_at_optimum(self) -> float:
+        _ = self.start.best
+        return self.start.constant("variance_at_optimum") if self.largest_factor else 0.0
+
+    @functools.cached_property
+    def exact(self) -> tuple[Exact, np.ndarray]:
+        """Exact expectations and path variances, as far as they are quick to compute."""
+        at = self._at[self._at <= affordable_steps(self.problem)]
+        require(
+            len(at) and at[-1] >= min(1, self._at[-1]),
+            "exact expectations would take long here; ask for them with assert_matches_exact",
+        )
+        return solve(self.problem, self.whole_method, self.start.x0, at)
+
+
+class Theorem(Protocol):
+    def __call__(
+        self,
+        problem: Problem,
+        method: Any,
+        x0: Any = None,
+        *,
+        constants: Any = None,
+        steps: int | None = None,
+    ) -> Bound: ...
+
+
+CATALOGUE: dict[str, Callable[[Given], Bound]] = {}
+
+
+def theorem(proof: Callable[[Given], Bound]) -> Theorem:
+    """Enter a definition in the catalogue, and give it the signature that users call."""
+    name = proof.__name__
+
+    def named(given: Given) -> Bound:
+        return dataclasses.replace(proof(given), name=name)
+
+    def public(
+        problem: Problem,
+        method: Any,
+        x0: Any = None,
+        *,
+        constants: Any = None,
+        steps: int | None = None,
+    ) -> Bound:
+        method = checked_method(problem, method)
+        if is_traced(method):
+            raise TypeError("method is traced; build bounds outside jit, vmap and grad.")
+        steps = None if steps is None else count("steps", steps)
+        given = Given(Start(problem, x0, constants), method, steps)
+        bound = named(given)
+        weights = None if given.weighting is None else given.weighting.weights
+        if steps is None and given.is_steady and not callable(weights):
+            return bound
+
+        def curve(k: np.ndarray) -> np.ndarray:
+            if k.max() <= given.horizon:
+                return bound(k)
+            if steps is not None:
+                raise ValueError(f"k={k.max()} is beyond steps={steps}; raise steps.")
+            return named(Given(given.start, method, None, look=int(k.max())))(k)
+
+        return limited(bound, curve, steps)
+
+    CATALOGUE[name] = named
+    public.__name__ = public.__qualname__ = name
+    public.__doc__, public.__module__ = proof.__doc__, proof.__module__
+    return public
