@@ -5,7 +5,7 @@ import html
 import math
 import numbers
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 _NOTE_WIDTH = 100
@@ -39,6 +39,16 @@ def printable(text: str) -> str:
 def escaped(text: str) -> str:
     """Text for a page. Each dollar gets its own element, where no typesetter finds a pair."""
     return html.escape(text).replace("$", "<span>$</span>")
+
+
+def plain_values(value: Any) -> Any:
+    """Dicts, lists and numbers for JSON, which has no infinity or NaN: those become None."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, Mapping):
+        return {name: plain_values(each) for name, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain_values(each) for each in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

@@ -28,3 +28,16 @@ def long_frame(steps: np.ndarray, diverged_at: np.ndarray, values: dict[str, np.
                 label += "_"
             columns[label] = value[:, :, *index].ravel()
     return pd.DataFrame(columns)
+
+
+def labelled_frame(labels: list[dict[str, Any]], frames: list[Any]) -> Any:
+    """The frames in one, each after columns that say which it is."""
+    import pandas as pd
+
+    for label, frame in zip(labels, frames, strict=True):
+        for position, (name, value) in enumerate(label.items()):
+            name = as_text(name)
+            while name in frame:
+                name += "_"
+            frame.insert(position, name, as_text(value) if isinstance(value, str) else value)
+    return pd.concat(frames, ignore_index=True)

@@ -17,12 +17,11 @@ from .study import Saved, Setup, Study
 
 def packed(study: Study, settings: dict[str, Any]) -> Archive:
     archive = Archive()
-    is_counted = study.setup is not None or (study.saved and study.saved.counts is not None)
     archive.header = {
         "settings": settings,
         "resumed_from": study.resumed_from,
         "steps": archive.put("steps", study.steps.astype(np.int64)),
-        "gradient_counts": archive.put("counts", study.gradient_counts if is_counted else None),
+        "gradient_counts": archive.put("counts", study._known_counts()),
         "metrics": [[name, archive.put("metrics", study[name])] for name in study.values],
         "diverged_at": archive.put("diverged_at", np.asarray(study.diverged_at, np.int64)),
         "x": archive.put("x", study.x),

@@ -13,14 +13,14 @@ from ..loop import example_start, lookup
 from ..methods.base import Method
 from ..precision import is_traced, working_dtype
 from ..problems.base import Problem, assembled
-from ..tables import Table, Tabular
+from ..tables import Table, Tabular, plain_values
 from ..theory.resolution import resolution
 from ..trees import PyTree, coarsest_dtype
 from .archive import PathLike, writable_path
 from .fingerprints import described, plain_array, run_fingerprints, versions
 from .frames import long_frame
 from .statistics import hall_interval
-from .summary import study_table
+from .summary import stability_warnings, study_table
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -115,6 +115,10 @@ class Study(Tabular, eqx.Module):
         setup = self.required_setup()
         return setup.method.gradient_count(setup.problem, self.steps)
 
+    def _known_counts(self) -> np.ndarray | None:
+        is_known = self.setup is not None or (self.saved and self.saved.counts is not None)
+        return self.gradient_counts if is_known else None
+
     @property
     def settings(self) -> dict[str, Any]:
         """What was run, as plain values: the key, fingerprints of the data and code, versions."""
@@ -164,6 +168,22 @@ class Study(Tabular, eqx.Module):
         """A pandas DataFrame with a row for each seed and step, and a column for each metric."""
         values = {name: self[name] for name in self.values}
         return long_frame(self.steps, np.asarray(self.diverged_at), values)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The settings, means and 95% intervals for JSON, with None for what is not finite."""
+        metrics = {}
+        for name in self.values:
+            low, high = self.interval(name)
+            metrics[name] = {"mean": self.mean(name), "low": low, "high": high}
+        found = {
+            "settings": self.settings,
+            "steps": self.steps,
+            "gradient_counts": self._known_counts(),
+            "metrics": metrics,
+            "diverged_seeds": self.diverged.sum(),
+            "warnings": stability_warnings(self),
+        }
+        return plain_values(found)
 
     def save(self, path: PathLike) -> None:
         """Write one file for `load_study`. An older file is replaced only by a complete one."""

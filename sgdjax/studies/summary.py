@@ -6,6 +6,7 @@ import numpy as np
 
 from ..precision import is_traced
 from ..tables import Table
+from ..theory import stability
 from .fingerprints import described
 
 if TYPE_CHECKING:
@@ -29,6 +30,12 @@ def _shown_columns(steps: np.ndarray) -> np.ndarray:
     scale = np.log1p(steps)
     wanted = np.linspace(scale[0], scale[-1], _ROWS)
     return np.unique(np.abs(scale - wanted[:, None]).argmin(axis=1))
+
+
+def stability_warnings(study: "Study") -> list[str]:
+    """Why the study's mean cannot be trusted, if it ran above the largest stable step."""
+    setup = study.setup
+    return [] if setup is None else stability.warnings(setup.problem, setup.method, setup.steps)
 
 
 def study_table(study: "Study") -> Table:
@@ -56,6 +63,7 @@ def study_table(study: "Study") -> Table:
             f"{len(lost):,} of {study.seeds:,} seeds diverged, the first by step {lost.min():,}; "
             "they count as infinite in every mean."
         )
+    notes += stability_warnings(study)
     if study.resumed_from:
         notes.append(f"Resumed from a checkpoint at step {study.resumed_from:,}.")
     rows = [[values[index] for _, values in columns] for index in shown]
