@@ -1,0 +1,124 @@
+"""`sgdjax study` and `sgdjax compare`."""
+
+import argparse
+import dataclasses
+import functools
+import math
+import sys
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from ..checks.check import check
+from ..metrics import RUNNING_GRADIENT, resolve_metrics
+from ..plot.comparisons import comparison as plot_comparison
+from ..plot.convergence import convergence as plot_convergence
+from ..settings import count
+from ..studies.budget import Budget, checked_budget
+from ..studies.compare import compare
+from ..studies.monte_carlo import MAX_SEEDS, monte_carlo
+from ..studies.study import Study
+from . import methods
+from .outputs import Outputs
+from .problems import Task, load_task
+
+_EPOCHS, _LEAST_GRADIENTS = 10, 10_000
+
+
+def _run_options(options: argparse.Namespace) -> dict[str, Any]:
+    return {
+        "key": jax.random.key(options.key),
+        "seeds": count("seeds", options.seeds, maximum=MAX_SEEDS),
+        "backend": options.backend,
+        "progress": sys.stderr.isatty(),
+    }
+
+
+def _budget(options: argparse.Namespace, task: Task) -> Budget:
+    if options.steps is not None:
+        return checked_budget(options.steps, None)
+    rows = task.problem.num_examples
+    if options.epochs is None:
+        return checked_budget(None, max(_EPOCHS * rows, _LEAST_GRADIENTS))
+    return checked_budget(None, math.ceil(min(options.epochs * rows, 2**53)))
+
+
+def _tested(
+    options: argparse.Namespace, task: Task, studies: dict[str, Study], outputs: Outputs
+) -> list[dict[str, Any]] | None:
+    if task.test is None:
+        return None
+    results = task.test_results(studies)
+    outputs.show(task.test_table(options.test, results))
+    return results
+
+
+def run_study(options: argparse.Namespace) -> int:
+    outputs, run = Outputs(options), _run_options(options)
+    task = load_task(options)
+    problem = task.problem
+    method, origin = methods.chosen_method(options, problem, run["key"])
+    task = dataclasses.replace(task, notes=[*task.notes, *filter(None, [origin])])
+    plan = _budget(options, task).plan(problem, method, None)
+    outputs.show(task.table())
+
+    metrics = list(resolve_metrics(problem, None, None).names)
+    metrics += [RUNNING_GRADIENT] * problem.is_smooth
+    study = monte_carlo(
+        problem, method, metrics=metrics, checkpoint=options.checkpoint, **plan, **run
+    )
+    if options.save is not None:
+        study.save(options.save)
+    outputs.show(study.table())
+    report = check(study, constants=task.stated or None)
+    outputs.show(report.table())
+    results = {
+        "data": task.to_dict(),
+        "study": study.to_dict(),
+        "check": report.to_dict(),
+        "test": _tested(options, task, {options.method: study}, outputs),
+    }
+    draw = functools.partial(plot_convergence, study, report=report)
+    outputs.finish(f"{options.method} on {Path(options.file).name}", draw, results)
+    return int(report.violated)
+
+
+def run_compare(options: argparse.Namespace) -> int:
+    outputs, run = Outputs(options), _run_options(options)
+    labels = [label for label, _, _ in options.methods]
+    if len(set(labels)) < max(len(labels), 2):
+        raise ValueError(
+            f"--methods {','.join(labels)!r} must list two or more, each once; try sgd,adam."
+        )
+    methods.refuse_unread_flags(options, (name for _, name, _ in options.methods))
+    task = load_task(options)
+    entries: dict[str, Any] = {}
+    grids = {}
+    for label, name, step in options.methods:
+        schedule = options.schedule or methods.schedule_for(step)
+        make_method = methods.factory(name, options, task.problem, schedule)
+        if step is not None or name in methods.SELF_SCALING:
+            entries[label] = make_method(step)
+        else:
+            entries[label] = make_method
+            grids[label] = options.tune or methods.tuning_grid(name, options, task.problem)
+    if options.tune and not grids:
+        raise ValueError("--tune has no method to tune; list some in --methods without a step.")
+    budget = _budget(options, task)
+    outputs.show(task.table())
+
+    run |= {budget.unit: budget.amount, "tuning_seeds": options.tuning_seeds}
+    comparison = compare(
+        task.problem, entries, tune=grids or None, baseline=options.baseline, **run
+    )
+    outputs.show(comparison.table())
+    ranked = {name: comparison.studies[name] for name in comparison.ranking}
+    results = {
+        "data": task.to_dict(),
+        "comparison": comparison.to_dict(),
+        "test": _tested(options, task, ranked, outputs),
+    }
+    draw = functools.partial(plot_comparison, comparison)
+    outputs.finish(f"{len(entries)} methods on {Path(options.file).name}", draw, results)
+    return 0

@@ -1,0 +1,227 @@
+"""The flags of `sgdjax study` and `sgdjax compare`."""
+
+import argparse
+import csv
+import importlib.metadata
+import math
+import re
+from collections.abc import Callable
+from typing import Any
+
+from ..data.builtin import NAMES
+from .methods import METHODS, SAMPLERS
+from .problems import CONSTANTS, LOSSES
+
+DEFAULT_PLOT = "sgdjax-{}.png"
+
+
+def _number(wanted: str, accepts: Callable[[float], bool], kind: type = float) -> Any:
+    def parse(text: str) -> Any:
+        try:
+            value = float(text)
+        except ValueError:
+            value = math.nan
+        if not (math.isfinite(value) and accepts(value) and kind(value) == value):
+            raise argparse.ArgumentTypeError(f"{text!r} is not {wanted}")
+        return kind(value)
+
+    return parse
+
+
+_positive = _number("a positive number", lambda value: value > 0)
+_nonnegative = _number("zero or a positive number", lambda value: value >= 0)
+_count = _number("a whole number from 1", lambda value: value >= 1, int)
+_index = _number("a whole number from 0 to 2,147,483,647", lambda value: 0 <= value < 2**31, int)
+
+
+def _column(text: str) -> str | int:
+    return int(text) if re.fullmatch(r"-?[0-9]+", text.strip()) else text.removeprefix("name:")
+
+
+def _listed(parse: Callable[[str], Any]) -> Any:
+    def listed(text: str) -> list[Any]:
+        cells = next(csv.reader([text], skipinitialspace=True), [])
+        if not cells:
+            raise argparse.ArgumentTypeError("the list is empty; separate its entries with commas")
+        return [parse(cell) for cell in cells]
+
+    return listed
+
+
+def _method_and_step(text: str) -> tuple[str, str, float | None]:
+    """Its label, the method, and the step size if it is not to be tuned."""
+    name, has_step, step = text.strip().lower().partition("=")
+    if name not in METHODS:
+        raise argparse.ArgumentTypeError(f"{name!r} is not one of {', '.join(METHODS)}")
+    return text.strip().lower(), name, _positive(step) if has_step else None
+
+
+def _constant(text: str) -> tuple[str, float]:
+    name, _, value = text.partition("=")
+    name = name.strip().replace("-", "_")
+    if name not in CONSTANTS:
+        raise argparse.ArgumentTypeError(f"{name!r} is not one of {', '.join(CONSTANTS)}")
+    return name, _nonnegative(value)
+
+
+def _add_data(parser: argparse.ArgumentParser) -> None:
+    add, either = parser.add_argument_group("data").add_argument, argparse.BooleanOptionalAction
+    add(
+        "file",
+        nargs="?",
+        default="breast_cancer",
+        metavar="FILE",
+        help=f"a LIBSVM, CSV, TSV or .npz file, or one of {', '.join(NAMES)} (default: the first)",
+    )
+    add("--test", metavar="FILE", help="examples on which to measure the last iterates")
+    add("--target", type=_column, metavar="COLUMN", help="a table's targets, by name or position")
+    add("--columns", type=_listed(_column), metavar="A,B", help="the features (default: the rest)")
+    add("--standardize", action=either, help="centre and scale features (default: if built in)")
+    add("--drop-missing", action="store_true", help="drop the rows with a missing value")
+    add("--header", action=either, help="whether a table's first row names its columns")
+    add("--decimal", choices=(".", ","), metavar="MARK", help="a table's decimal mark, . or ,")
+
+
+def _add_problem(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("problem").add_argument
+    add("--loss", choices=LOSSES, metavar="LOSS", help=f"{', '.join(LOSSES)} (default: by targets)")
+    add("--l2", type=_nonnegative, help="the ridge penalty (default: 0.01, or 0 with --l1)")
+    add("--l1", type=_nonnegative, default=0.0, help="the lasso penalty (default: 0)")
+    add("--intercept", action="store_true", help="fit an unpenalised intercept")
+    add("--threshold", type=_positive, metavar="H", help="where huber turns linear (default: 1)")
+
+
+def _add_method_settings(add: Callable[..., Any]) -> None:
+    add(
+        "--schedule",
+        choices=("bottou", "constant", "decreasing"),
+        help="how the steps of sgd, asgd and split-lasso fall (default: bottou, unless a step "
+        "size is given)",
+    )
+    add("--batch-size", type=_count, metavar="N", help="examples a step (default: 1)")
+    add(
+        "--sampler",
+        choices=SAMPLERS,
+        metavar="NAME",
+        help=f"{', '.join(SAMPLERS)} (default: first)",
+    )
+    add("--momentum", type=_nonnegative, metavar="BETA", help="heavy ball, for sgd and asgd")
+    add(
+        "--average-from",
+        type=_index,
+        metavar="STEP",
+        help="where asgd starts its mean (default: 0)",
+    )
+    add("--damping", type=_positive, metavar="D", help="2sgd's weight of the identity (default: 1)")
+    add("--skip", type=_count, metavar="N", help="steps between sgdqn's updates of its gains")
+    add("--refresh-probability", type=_positive, metavar="P", help="how often svrg's anchor moves")
+
+
+def _add_run(parser: argparse.ArgumentParser, seeds: int) -> Callable[..., Any]:
+    group = parser.add_argument_group("run")
+    add, budget = group.add_argument, group.add_mutually_exclusive_group().add_argument
+    budget(
+        "--epochs",
+        type=_positive,
+        metavar="E",
+        help="gradients to spend, in passes over the data (default: 10, and at least 10,000 "
+        "gradients)",
+    )
+    budget("--steps", type=_count, metavar="N", help="steps to take, whatever they cost")
+    add("--seeds", type=_count, default=seeds, metavar="N", help=f"runs (default: {seeds})")
+    add("--key", type=_index, default=0, metavar="N", help="the random key (default: 0)")
+    add("--x64", action="store_true", help="run in float64")
+    add("--backend", choices=("auto", "general", "fused"), default="auto", help="default: auto")
+    return add
+
+
+def _add_output(parser: argparse.ArgumentParser, command: str) -> Callable[..., Any]:
+    group = parser.add_argument_group("output")
+    add, plot = group.add_argument, group.add_mutually_exclusive_group().add_argument
+    default = DEFAULT_PLOT.format(command)
+    plot("--plot", default=default, metavar="PATH", help=f"PNG, SVG or PDF (default: {default})")
+    plot("--no-plot", dest="plot", action="store_const", const=None, help="write no plot")
+    add("--html", metavar="PATH", help="write the tables and the plot as one page")
+    add("--json", metavar="PATH", help="write the results for scripts; - prints them instead")
+    return add
+
+
+def _add_study(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("method").add_argument
+    add("--method", choices=METHODS, default="sgd", metavar="NAME", help=", ".join(METHODS))
+    add("--step-size", type=_positive, metavar="ALPHA", help="the first step (default: chosen)")
+    _add_method_settings(add)
+    add = _add_run(parser, seeds=256)
+    add("--checkpoint", metavar="PATH", help="keep the state here, and go on from it if it exists")
+    add(
+        "--constants",
+        type=_listed(_constant),
+        metavar="NAME=1",
+        help="check the theorems with your own constants, such as variance_bound=2",
+    )
+    add = _add_output(parser, "study")
+    add("--save", metavar="PATH", help="write the study for load_study")
+
+
+def _add_compare(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("methods").add_argument
+    add(
+        "--methods",
+        type=_listed(_method_and_step),
+        default="sgd,asgd,saga,svrg,adam,adagrad",
+        metavar="A,B=0.1",
+        help=f"among {', '.join(METHODS)}; each is tuned unless it is given a step size "
+        "(default: %(default)s)",
+    )
+    add("--tune", type=_listed(_positive), metavar="0.1,1", help="step sizes to try for each")
+    add("--tuning-seeds", type=_count, default=16, metavar="N", help="runs a step (default: 16)")
+    add("--baseline", type=str.lower, metavar="NAME", help="test against it (default: all pairs)")
+    _add_method_settings(add)
+    _add_run(parser, seeds=64)
+    _add_output(parser, "compare")
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="sgdjax",
+        description="Measure E[f(X^k)] of SGD over many seeds, and check it against the theorems.",
+        allow_abbrev=False,
+    )
+    version = f"sgdjax {importlib.metadata.version('sgdjax')}"
+    parser.add_argument("--version", action="version", version=version)
+    commands = parser.add_subparsers(dest="command", title="commands")
+    for name, add_own, summary in (
+        ("study", _add_study, "run one method over many seeds, and check each theorem"),
+        ("compare", _add_compare, "tune several methods, and compare them at equal cost"),
+    ):
+        command = commands.add_parser(
+            name,
+            help=summary,
+            description=f"{summary.capitalize()}.",
+            usage="%(prog)s [FILE] [options]",
+            epilog="Exit status: 0, or 1 if a bound is violated, or 2 on bad input.",
+            allow_abbrev=False,
+        )
+        _add_data(command)
+        _add_problem(command)
+        add_own(command)
+    return parser
+
+
+def in_flags(message: str, options: argparse.Namespace) -> str:
+    """A message of the library, with its keyword arguments spelt as the flags that set them."""
+
+    def respelt(found: re.Match[str]) -> str:
+        name, value = found["name"], found["value"]
+        if name == "source":
+            return ""
+        if name == "like":
+            return "the training data"
+        if name not in vars(options):
+            return found[0]
+        flag = f"--{'no-' * (value == 'False')}{name.replace('_', '-')}"
+        return flag if value is not None else f"{flag} "
+
+    # Quoted text is the user's own, and is passed over.
+    keyword = r"\b(?P<name>\w+)=(?P<value>True|False|\[\.\.\.\]|(?=[\s,.;:]))?"
+    return re.sub(rf"(?<!\w)'[^']*'|{keyword}", respelt, message)

@@ -1,0 +1,169 @@
+"""From the flags to a problem, and the tables that describe it."""
+
+import argparse
+import dataclasses
+from typing import Any
+
+import jax
+import numpy as np
+
+from ..data import load_data
+from ..data.builtin import NAMES
+from ..problems import learners
+from ..problems.constants import constants
+from ..problems.facts import NoOptimum, Optimum
+from ..problems.linear import Linear
+from ..problems.optimum import optimum
+from ..studies.statistics import hall_interval
+from ..studies.study import Study
+from ..tables import Table
+
+LOSSES: dict[str, type[Linear]] = {
+    "logistic": learners.Logistic,
+    "softmax": learners.Softmax,
+    "least-squares": learners.LeastSquares,
+    "huber": learners.Huber,
+    "hinge": learners.Hinge,
+    "squared-hinge": learners.SquaredHinge,
+    "perceptron": learners.Perceptron,
+}
+_MOST_NUMBERED_CLASSES = 10
+_UNEVEN_SCALES = 100
+CONSTANTS = {
+    "smoothness": "L, a Lipschitz constant of the gradient",
+    "max_smoothness": "L_max, the same for every single example",
+    "strong_convexity": "γ",
+    "variance_bound": "M, a bound on the variance of one example's gradient",
+    "variance_at_optimum": "that variance at the minimiser",
+}
+
+
+def _loss_for(targets: np.ndarray) -> tuple[str, str]:
+    """The loss that suits the targets, and why."""
+    labels = np.unique(targets)
+    if len(labels) <= 2:
+        return "logistic", "there are two labels"
+    if labels.dtype.kind not in "iuf":
+        return "softmax", f"there are {len(labels):,} labels"
+    is_numbering = labels[0] in (-1, 0, 1) and (np.diff(labels) == 1).all()
+    if is_numbering and len(labels) <= _MOST_NUMBERED_CLASSES:
+        return "softmax", f"the targets {labels[0]:g} to {labels[-1]:g} look like classes"
+    return "least-squares", f"the targets take {len(labels):,} numeric values"
+
+
+def _has_uneven_scales(features: Any) -> bool:
+    if not isinstance(features, np.ndarray):
+        return False
+    sizes = np.maximum(features.max(axis=0), -features.min(axis=0))
+    return bool(sizes.any() and sizes.max() > _UNEVEN_SCALES * sizes[sizes > 0].min())
+
+
+@dataclasses.dataclass(frozen=True)
+class Task:
+    source: str
+    is_standardized: bool
+    problem: Linear
+    test: Linear | None
+    stated: dict[str, float]
+    notes: list[str]
+
+    @property
+    def best(self) -> Optimum | None:
+        try:
+            found = optimum(self.problem)
+        except NoOptimum:
+            return None
+        return found if found.is_certified else None
+
+    def constants(self) -> dict[str, float | None]:
+        known = constants(self.problem).overridden(self.stated)
+        return {name: getattr(known, name) for name in CONSTANTS}
+
+    def table(self) -> Table:
+        rows = [[name, value, CONSTANTS[name]] for name, value in self.constants().items()]
+        notes, best = list(self.notes), self.best
+        if best is None:
+            notes.append("There is no certified optimum, so the gap f - f* cannot be measured.")
+        else:
+            rows.append(["f*", f"{best.value:.10g}", f"certified to {best.certificate:.0e}"])
+        title = f"{self.source}{', standardised' * self.is_standardized}: {self.problem!r}"
+        return Table(["constant", "value", ""], rows, title, notes)
+
+    def to_dict(self) -> dict[str, Any]:
+        best = self.best
+        return {
+            "source": self.source,
+            "rows": self.problem.num_examples,
+            "features": self.problem.num_features,
+            "standardized": self.is_standardized,
+            "problem": repr(self.problem),
+            "constants": self.constants(),
+            "optimum": best and {"value": best.value, "certificate": best.certificate},
+            "notes": self.notes,
+        }
+
+    def test_results(self, studies: dict[str, Study]) -> list[dict[str, Any]]:
+        """The last iterates of each study on the test file, and the optimum where it is known."""
+        points = {name: (study.x, study.diverged) for name, study in studies.items()}
+        if self.best is not None:
+            points["optimum"] = (self.best.x[None], np.array([False]))
+        found = []
+        for name, (x, diverged) in points.items():
+            errors, risks = np.where(diverged, np.inf, np.float64(_on_test(self.test, x)))
+            low, high = hall_interval(errors)
+            means = {"error": errors.mean(), "low": low, "high": high, "risk": risks.mean()}
+            found.append({"name": name, **means})
+        return found
+
+    def test_table(self, source: str, results: list[dict[str, Any]]) -> Table:
+        error = "mean squared error" if self.problem.classes is None else "share misclassified"
+        rows = [
+            [
+                None if key in ("low", "high") and np.isinf(cell) else cell
+                for key, cell in each.items()
+            ]
+            for each in results
+        ]
+        columns = ["", error, "95% low", "95% high", "mean loss"]
+        note = "The interval covers the choice of seeds, not the choice of test examples."
+        return Table(columns, rows, f"On the test file {source}", [note])
+
+
+@jax.jit
+def _on_test(test: Linear, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    return jax.lax.map(lambda own: (test.error(own), test.risk(own)), x)
+
+
+def load_task(options: argparse.Namespace) -> Task:
+    standardize = options.file in NAMES if options.standardize is None else options.standardize
+    reading = {name: vars(options)[name] for name in ("drop_missing", "header", "decimal")}
+    reading |= {"target": options.target, "columns": options.columns}
+    data = load_data(options.file, standardize=standardize, **reading)
+    loss, notes = options.loss, []
+    if loss is None:
+        if len(np.unique(data.targets)) == 1:
+            raise ValueError(
+                f"every target of {options.file!r} is {data.targets.tolist()[0]!r}, so there is "
+                "nothing to learn; check the file and its column of targets."
+            )
+        loss, reason = _loss_for(data.targets)
+        notes.append(f"The loss is {loss}, since {reason}; --loss picks another.")
+    if options.standardize is None and not standardize and _has_uneven_scales(data.features):
+        notes.append("The features differ over 100-fold in size; --standardize will speed SGD up.")
+    l2 = options.l2 if options.l2 is not None else 0.0 if options.l1 else 0.01
+    settings = {"l2": l2, "l1": options.l1, "intercept": options.intercept}
+    if options.threshold is not None:
+        if loss != "huber":
+            raise ValueError(f"--threshold does not apply to {loss}; add --loss huber.")
+        settings["threshold"] = options.threshold
+    problem, test = LOSSES[loss](data.features, data.targets, **settings), None
+    if options.test is not None:
+        if data._recipe.kind == "table":
+            # Positions would pick other columns from a test table that is in another order.
+            reading |= {"target": None, "columns": None}
+        held_out = load_data(options.test, like=data, **reading)
+        test = problem.with_data(held_out.features, held_out.targets)
+    stated = dict(vars(options).get("constants") or ())
+    if stated:
+        notes.append(f"Taken from --constants, not from the data: {', '.join(stated)}.")
+    return Task(options.file, standardize, problem, test, stated, notes)
