@@ -1,0 +1,59 @@
+"""The lists of sizes, tolerances and budgets that this package takes."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from ..methods.base import Method
+from ..precision import is_tracing
+from ..problems.base import Problem
+from ..problems.rows import as_numbers
+from ..theory.resolution import resolution
+from ..trees import PyTree, coarsest_dtype
+
+MAX_LISTED = 1000
+# Steps at which a tolerance is checked lie this factor apart.
+_CHECK_RATIO = 1.05
+
+
+def require_host(name: str) -> None:
+    if is_tracing():
+        raise TypeError(f"{name} runs on the host; call it outside jit, vmap and grad.")
+
+
+def listed(name: str, values: Any, *, positive: bool = True) -> np.ndarray:
+    """One number or several, distinct and in increasing order."""
+    numbers = np.atleast_1d(as_numbers(name, values)).astype(np.float64)
+    if numbers.ndim != 1 or not 0 < len(numbers) <= MAX_LISTED:
+        raise ValueError(f"{name} has shape {numbers.shape}; list 1 to {MAX_LISTED:,} numbers.")
+    if positive and numbers.min() <= 0:
+        raise ValueError(f"{name} has {numbers.min():g}; make every entry positive.")
+    return np.unique(numbers)
+
+
+def checking_steps(steps: int) -> np.ndarray:
+    """Every early step, then ever fewer, so that checks cost little however long the run."""
+    powers = _CHECK_RATIO ** np.arange(np.log(max(steps, 1)) / np.log(_CHECK_RATIO))
+    return np.unique([0, *powers.astype(np.int64), steps])
+
+
+def require_resolved(
+    tolerance: float, metric: str, problem: Problem, method: Method, x0: PyTree, moving: PyTree
+) -> None:
+    """Refuse a tolerance on a built-in metric that only rounding could meet."""
+    dtype = coarsest_dtype(moving)
+    floor = resolution(problem, method, x0, np.zeros(1, int), dtype).allowance(metric)[0]
+    if tolerance <= floor:
+        way_out = "" if dtype == np.float64 or tolerance <= 0 else ", or turn jax_enable_x64 on"
+        raise ValueError(
+            f"tolerances has {tolerance:g}, which cannot be reached: in {dtype}, this problem's "
+            f"{metric} is resolved only down to {floor:.1e}; raise it{way_out}."
+        )
+
+
+def progress_bar(items: list[Any], show: bool) -> Iterable[Any]:
+    """The items, with a bar once they have taken a few seconds."""
+    from tqdm import tqdm
+
+    return tqdm(items, disable=not show, delay=2, leave=False)

@@ -1,0 +1,130 @@
+"""A training set and a test set, as a source of smaller training sets."""
+
+import copy
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .. import hashing
+from ..precision import is_traced
+from ..problems.base import Problem
+from ..problems.finite_sum import FiniteSum
+from ..problems.linear import Linear
+from ..problems.rows import DenseRows, Rows, SparseRows
+from ..sampling import WithoutReplacement
+from ..settings import count
+from ..trees import Sealed
+from .sources import Source
+
+
+def _room(problem: Problem, chosen: jax.Array) -> int:
+    """The entries that a sparse subset stores. Few lengths occur, so that code is shared."""
+    rows = getattr(problem, "rows", None)
+    if not isinstance(rows, SparseRows):
+        return 0
+    room = min(len(chosen) * rows.longest, len(rows.values))
+    if is_traced((rows, chosen)):
+        return room
+    needed = int(np.diff(np.asarray(rows.starts))[np.asarray(chosen)].sum())
+    unit = 1 << max(needed.bit_length() - 3, 0)
+    return min(room, (needed // unit + 1) * unit)
+
+
+def _chosen_rows(rows: Rows, chosen: jax.Array, room: int) -> Rows:
+    if isinstance(rows, DenseRows):
+        return DenseRows(rows.values[chosen])
+    lengths, slots = jnp.diff(rows.starts)[chosen], jnp.arange(room)
+    starts = jnp.append(0, jnp.cumsum(lengths)).astype(rows.starts.dtype)
+    shifts = jnp.repeat(rows.starts[chosen] - starts[:-1], lengths, total_repeat_length=room)
+    # Zeros fill the room that is left.
+    places = jnp.where(slots < starts[-1], slots + shifts, 0)
+    values = jnp.where(slots < starts[-1], rows.values[places], 0)
+    return SparseRows(values, rows.columns[places], starts, rows.width, rows.longest)
+
+
+@jax.jit(static_argnames="room")
+def _subset(problem: Any, chosen: jax.Array, room: int) -> Problem:
+    subset = copy.copy(problem)
+    if isinstance(problem, FiniteSum):
+        data = jax.tree.map(lambda leaf: leaf[chosen], problem.data)
+        vars(subset).update(data=data, minimiser=Sealed(None))
+        return subset
+    rows = _chosen_rows(problem.rows, chosen, room)
+    vars(subset).update(rows=rows, targets=problem.targets[chosen])
+    if problem.weights is not None:
+        weights = problem.weights[chosen]
+        vars(subset).update(weights=weights / jnp.where(weights.any(), weights.mean(), 1))
+    return subset
+
+
+def _outline(problem: Linear | FiniteSum) -> dict[str, Any]:
+    """What a training set and its test set must have in common."""
+    if isinstance(problem, FiniteSum):
+        # Shapes may differ here, as when each set is padded to its own longest sentence.
+        return {"kind": "FiniteSum", "fields": jax.tree.structure(problem.data)}
+    return {
+        "kind": type(problem).__name__,
+        "number of features": problem.num_features,
+        "intercept": problem.intercept,
+        "labels": problem.classes,
+    }
+
+
+@jax.jit(static_argnames=("examples", "length"))
+def _distinct_rows(key: jax.Array, examples: int, length: int) -> jax.Array:
+    slots = jnp.arange(examples)
+    return WithoutReplacement().rows_in(hashing.key_words(key), jnp.int32(0), slots, length)
+
+
+class HeldOut(Source):
+    """Real data: training sets are subsets of `train`, and `test` estimates the expected risk.
+
+    Neither the best possible risk nor that of the best model in the family can be known from
+    a finite sample, so neither can the approximation and estimation errors.
+
+    Args:
+        train: a linear problem or a `FiniteSum`.
+        test: the same problem on other examples, from `train.with_data(...)`.
+    """
+
+    train: Problem
+
+    def __init__(self, train: Problem, test: Problem):
+        outlines = []
+        for name, problem in (("train", train), ("test", test)):
+            if not isinstance(problem, Linear | FiniteSum):
+                raise TypeError(
+                    f"{name} is a {type(problem).__name__}; pass a linear problem or a FiniteSum, "
+                    "and make the test set with train.with_data(...)."
+                )
+            outlines.append(_outline(problem))
+        for what, own in outlines[0].items():
+            if outlines[1][what] != own:
+                raise ValueError(
+                    f"test and train differ in their {what}, {outlines[1][what]} against {own}; "
+                    "load the test file with like=train and pass it to train.with_data(...)."
+                )
+        self.train, self.bayes_risk = train, None
+        self.template = copy.copy(test)
+        vars(self.template).update(l2=train.l2, l1=train.l1, has_l1=train.has_l1)
+
+    def __repr__(self) -> str:
+        return f"HeldOut({self.train!r}, {self.template.num_examples} test examples)"
+
+    @property
+    def _caveats(self) -> tuple[str, ...]:
+        return (
+            f"Risks are means over {self.template.num_examples:,} test examples. Intervals cover "
+            "the choice of training subset and the method's draws, not the luck of either set.",
+        )
+
+    def _checked_size(self, examples: Any) -> int:
+        return count("examples", examples, maximum=self.train.num_examples)
+
+    def _draw(self, key: jax.Array, examples: int) -> Problem:
+        if examples == self.train.num_examples:
+            return self.train
+        chosen = _distinct_rows(key, examples, self.train.num_examples)
+        return _subset(self.train, chosen, _room(self.train, chosen))

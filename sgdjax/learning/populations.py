@@ -1,0 +1,167 @@
+"""Distributions that can be sampled without end. Each is also a problem: its expected risk."""
+
+import abc
+import copy
+from collections.abc import Callable
+from typing import Any, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .. import hashing
+from ..problems.base import Problem
+from ..problems.facts import NoOptimum
+from ..problems.linear import Linear
+from ..problems.optimum import optimum
+from ..sampling import Batch, Examples
+from ..settings import MAX_STEPS
+from ..trees import PyTree
+from .sources import Source, checked_size
+
+
+class Stream(Source, Problem):
+    """A source that gives every step fresh examples."""
+
+    context: Any
+
+    def _set_template(self, template: Problem) -> None:
+        self.l2, self.l1, self.has_l1 = template.l2, template.l1, template.has_l1
+        self.template, self.context = template, None
+
+    @abc.abstractmethod
+    def _fresh(self, key: jax.Array, examples: int) -> Problem: ...
+
+    def _draw(self, key: jax.Array, examples: int) -> Problem:
+        return _compiled_draw(self, key, examples)
+
+    @property
+    def num_examples(self) -> int:
+        # Samplers need a number, though only the size of their batch is used.
+        return MAX_STEPS
+
+    @property
+    def needs_key(self) -> bool:
+        return True
+
+    @property
+    def is_smooth(self) -> bool:
+        return self.template.is_smooth
+
+    @property
+    def floats_per_example(self) -> int:
+        return self.template.floats_per_example
+
+    @property
+    def floats_per_pass(self) -> int:
+        return self.template.floats_per_pass
+
+    def penalised(self, x: PyTree) -> PyTree:
+        return self.template.penalised(x)
+
+    def begin(self, x0: PyTree | None, key: jax.Array) -> tuple[PyTree, Any]:
+        return self.template.begin(x0, key)
+
+    def within(self, context: Any) -> Self:
+        bound = copy.copy(self)
+        vars(bound).update(template=self.template.within(context), context=context)
+        return bound
+
+    def for_step(self, batch: Batch) -> tuple[Problem, Batch]:
+        if batch.rows is None:
+            raise ValueError(
+                f"the method takes all examples or a growing batch, but {self!r} has no end; use "
+                "a fixed batch size, or a training set from its sample or redrawn."
+            )
+        size = len(batch.rows)
+        # The step's own key is left to a loss that needs one.
+        key = hashing.derived_key(hashing.key_words(batch.key), 0, hashing.START)
+        fresh = self._fresh(key, size).within(self.context)
+        rows = jnp.arange(size, dtype=jnp.int32)
+        return fresh, Batch(batch.step, batch.words, rows, batch.sampler, size)
+
+    def loss_on(self, x: PyTree, examples: Examples | None) -> jax.Array:
+        return self.expected_risk(x)
+
+
+@jax.jit(static_argnames="examples")
+def _compiled_draw(stream: Stream, key: jax.Array, examples: int) -> Problem:
+    return stream._fresh(key, examples)
+
+
+class Population(Stream):
+    """Your own distribution. As a problem, it gives SGD fresh examples at every step.
+
+    The expected risk is estimated on one large sample, drawn here.
+
+    Args:
+        draw: `draw(key, examples)` returns a problem, such as a `Logistic` or a `FiniteSum`, on
+            that many fresh examples. It must be written in JAX, since it runs under `jit`.
+        key: draws the sample that estimates the expected risk.
+        test_examples: the size of that sample.
+        bayes_risk: the least expected risk of any predictor, if you know it.
+    """
+
+    draw: Callable[[jax.Array, int], Problem] = eqx.field(static=True)
+
+    def __init__(
+        self,
+        draw: Callable[[jax.Array, int], Problem],
+        *,
+        key: jax.Array,
+        test_examples: int = 100_000,
+        bayes_risk: float | None = None,
+    ):
+        if not callable(draw):
+            raise TypeError(f"draw={draw!r} is not a function; pass draw(key, examples).")
+        if bayes_risk is not None and not np.isfinite(bayes_risk):
+            raise ValueError(f"bayes_risk={bayes_risk} is not finite; leave it out if unknown.")
+        key = hashing.as_key(hashing.key_words(key))
+        self.draw, self.bayes_risk = draw, None if bayes_risk is None else float(bayes_risk)
+        outline = jax.eval_shape(lambda key: _drawn_by(draw, key, 2), key)
+        size = checked_size("test_examples", test_examples, outline)
+        self._set_template(jax.jit(lambda key: _drawn_by(draw, key, size))(key))
+
+    def __repr__(self) -> str:
+        return f"Population({getattr(self.draw, '__name__', 'draw')})"
+
+    def _fresh(self, key: jax.Array, examples: int) -> Problem:
+        return _drawn_by(self.draw, key, examples)
+
+    @property
+    def _caveats(self) -> tuple[str, ...]:
+        return (
+            f"A sample of {self.template.num_examples:,} examples stands for the population, and "
+            "its own optimum for the best model in the family. Intervals leave its luck out.",
+        )
+
+    def _least_risk(self, x0: PyTree | None) -> float | None:
+        # What was stated about a FiniteSum holds only with its penalties.
+        if not isinstance(self.template, Linear) and (self.l2 or self.has_l1):
+            return None
+        plain = copy.copy(self.template)
+        vars(plain).update(l2=np.zeros(()), l1=np.zeros(()), has_l1=False)
+        try:
+            best = optimum(plain, x0)
+        except NoOptimum:
+            return None
+        return best.value if best.is_certified else None
+
+    def loss_gradient_on(self, x: PyTree, examples: Examples | None) -> PyTree:
+        return self.template.loss_gradient_on(x, None)
+
+
+def _drawn_by(draw: Callable[[jax.Array, int], Any], key: jax.Array, examples: int) -> Problem:
+    drawn = draw(key, examples)
+    if not isinstance(drawn, Problem):
+        raise TypeError(
+            f"draw returned a {type(drawn).__name__}; return a problem on the examples, such as "
+            "Logistic(features, targets)."
+        )
+    if drawn.num_examples != examples:
+        raise ValueError(
+            f"draw returned {drawn.num_examples} examples when asked for {examples}; use its "
+            "second argument as their number."
+        )
+    return drawn

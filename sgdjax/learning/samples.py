@@ -1,0 +1,44 @@
+"""What the results of this package share: named quantities with a value for each seed."""
+
+import dataclasses
+
+import numpy as np
+
+from ..studies.statistics import hall_interval
+from ..tables import Tabular
+
+MAX_SEEDS = 100_000
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Samples(Tabular):
+    _values: dict[str, np.ndarray]
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        """The quantity for every seed, along axis 0."""
+        if name not in self._values:
+            raise KeyError(f"{name!r} is unknown; use one of {', '.join(self._values)}.")
+        return self._values[name]
+
+    def mean(self, name: str) -> np.ndarray:
+        """The mean over the seeds."""
+        with np.errstate(over="ignore", invalid="ignore"):
+            return self[name].mean(axis=0)
+
+    def interval(self, name: str, level: float = 0.95) -> tuple[np.ndarray, np.ndarray]:
+        """A pointwise, approximate confidence interval (low, high) for `mean`."""
+        return hall_interval(self[name], level)
+
+
+def with_interval(mean: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
+    """Cells such as "0.25 (0.21 to 0.3)", with enough digits to tell the ends apart."""
+
+    def cell(mean: float, low: float, high: float) -> str:
+        if np.isnan(mean):
+            return "unknown"
+        if not 1e-12 * abs(mean) < high - low < np.inf:
+            return f"{mean:.4g}"
+        digits = max(int(np.log10(max(abs(mean) / (high - low), 1))) + 2, 2)
+        return f"{mean:.{digits}g} ({low:.{digits}g} to {high:.{digits}g})"
+
+    return np.vectorize(cell, otypes=[object])(mean, low, high)
