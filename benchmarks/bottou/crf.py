@@ -1,0 +1,142 @@
+"""CoNLL-2000 chunking with a linear-chain CRF, trained by averaged SGD on the public API."""
+
+import common
+import conll
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import sgdjax as sj
+
+# Training cost and test F1 by epoch, from the README of Bottou's sgd-2.0 package.
+PUBLISHED = {
+    "ASGD": {5: (1.2061, 93.67), 10: (1.0913, 93.75)},
+    "SGD": {5: (1.2246, 93.39), 10: (1.0884, 93.51)},
+}
+
+
+def tag_scores(weights, sentence):
+    """A score for each token and tag: the sum of the rows of the token's features."""
+    rows = weights["emission"].at[sentence["features"]].get(mode="fill", fill_value=0)
+    return rows.sum(axis=1)
+
+
+def negative_log_likelihood(weights, sentence):
+    scores, tags, present = tag_scores(weights, sentence), sentence["tags"], sentence["present"]
+    # Measured from each token's best score, the forward pass needs no logarithms inside.
+    scores -= jax.lax.stop_gradient(scores.max(axis=1, keepdims=True))
+    odds, transition_odds = jnp.exp(scores), jnp.exp(weights["transition"])
+
+    def forward(belief, token_odds):
+        belief = (belief / belief.sum()) @ transition_odds * token_odds
+        return belief, belief.sum()
+
+    totals = jnp.append(odds[0].sum(), jax.lax.scan(forward, odds[0], odds[1:])[1])
+    chosen = scores[jnp.arange(len(tags)), tags]
+    chosen = chosen.at[1:].add(weights["transition"][tags[:-1], tags[1:]])
+    return jnp.sum(jnp.where(present, jnp.log(totals) - chosen, 0))
+
+
+def best_tags(weights, sentence):
+    """Viterbi's algorithm."""
+    scores = tag_scores(weights, sentence)
+
+    def forward(best, token):
+        score, present = token
+        paths = best[:, None] + weights["transition"]
+        origins = jnp.where(present, paths.argmax(axis=0), jnp.arange(len(best)))
+        return jnp.where(present, paths.max(axis=0) + score, best), origins
+
+    best, origins = jax.lax.scan(forward, scores[0], (scores[1:], sentence["present"][1:]))
+    first, rest = jax.lax.scan(
+        lambda tag, origin: (origin[tag], tag), best.argmax(), origins, reverse=True
+    )
+    return jnp.append(first, rest)
+
+
+@jax.jit
+def tag_all(weights, sentences):
+    return jax.lax.map(lambda sentence: best_tags(weights, sentence), sentences, batch_size=64)
+
+
+def report(options, costs, scores):
+    published = {} if options.quick else PUBLISHED[options.method]
+    epochs = range(1, len(costs) + 1)
+    theirs = [published.get(epoch, (None, None)) for epoch in epochs]
+    rows = [
+        [epoch, f"{cost:.4f}", their[0] and f"{their[0]:.4f}", f"{score:.2f}", their[1]]
+        for epoch, cost, score, their in zip(epochs, costs, scores, theirs, strict=True)
+    ]
+    columns = ["epoch", "training cost", "published", "test F1", "published"]
+    common.print_table(f"{options.method} on CoNLL-2000 chunking", columns, rows)
+
+    figure, axes = common.panels(1, 2)
+    for column, (axis, ours) in enumerate(zip(axes, (costs, scores), strict=True)):
+        axis.plot(epochs, ours, "o-", label=f"{options.method}, ours")
+        marks = [pair[column] for pair in published.values()]
+        axis.plot(list(published), marks, "kx", markersize=9, label="published")
+        axis.set(xlabel="epoch", ylabel=("training cost", "test chunk F1 (%)")[column])
+        axis.legend()
+    figure.suptitle("A linear-chain CRF on CoNLL-2000")
+    common.save(figure, options, f"crf_{options.method.lower()}")
+
+
+def main():
+    parser = common.parser(__doc__, data=True)
+    parser.add_argument("--method", choices=list(PUBLISHED), default="ASGD")
+    parser.add_argument("--epochs", type=int, help="default: 10, or 2 with --quick")
+    parser.add_argument("--batch-size", type=int, default=8, help="default: 8")
+    options = parser.parse_args()
+    epochs, batch_size = options.epochs or (2 if options.quick else 10), options.batch_size
+
+    train, test = (
+        conll.read(common.data_file(options.data, f"conll2000_{part}.txt"))
+        for part in ("train", "test")
+    )
+    if options.quick:
+        train, test = train[:400], test[:200]
+    vocabulary = conll.Vocabulary(train)
+    width, tags = len(vocabulary.features), len(vocabulary.tags)
+    test_arrays = vocabulary.encode(test)
+
+    l2 = 1 / len(train)
+    problem = sj.FiniteSum(negative_log_likelihood, vocabulary.encode(train), l2=l2)
+    x0 = {"emission": jnp.zeros((width, tags)), "transition": jnp.zeros((tags, tags))}
+    print(f"{len(train):,} sentences, {(width + tags) * tags:,} weights", flush=True)
+
+    key, sampler, epoch = jax.random.key(0), sj.Reshuffle(batch_size), len(train) // batch_size
+    gain = sj.first_gain(
+        problem,
+        x0,
+        key=key,
+        make_method=lambda step_size: sj.SGD(step_size, sampler=sampler),
+        candidates=batch_size * 0.1 * 2.0 ** np.arange(-2, 3),
+    )
+    print(f"first gain {gain:g} for batches of {batch_size}", flush=True)
+    if options.method == "ASGD":
+        schedule = sj.schedules.bottou(gain, l2, exponent=0.75)
+        method = sj.Averaged(sj.SGD(schedule, sampler=sampler), start=epoch)
+    else:
+        method = sj.SGD(sj.schedules.bottou(gain, l2), sampler=sampler)
+    result = sj.run(
+        problem,
+        method,
+        x0,
+        key=key,
+        steps=epochs * epoch,
+        at=epoch * np.arange(1, epochs + 1),
+        metrics=["objective", {"tags": lambda weights: tag_all(weights, test_arrays)}],
+    )
+
+    def f1(numbers):
+        names = np.array(vocabulary.tags)[numbers]
+        return conll.chunk_f1(
+            test, [row[: len(one)].tolist() for row, one in zip(names, test, strict=True)]
+        )
+
+    scores = [f1(numbers) for numbers in np.asarray(result["tags"])]
+    report(options, np.asarray(result["objective"]).tolist(), scores)
+
+
+if __name__ == "__main__":
+    main()
