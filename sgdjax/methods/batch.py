@@ -54,11 +54,13 @@ class Newton(Method):
     def __repr__(self) -> str:
         return f"Newton({describe(self.step_size)})"
 
-    def init(self, problem: Problem, x: PyTree) -> None:
+    def validate(self, problem: Problem) -> None:
         refuse_l1(self, problem)
-        checked_width("Newton", x)
         if not problem.is_smooth:
             raise ValueError(f"{problem!r} has no Hessian for Newton; use SGD or a smooth loss.")
+
+    def init(self, problem: Problem, x: PyTree) -> None:
+        checked_width("Newton", x)
 
     def update(self, problem: Problem, x: PyTree, memory: Any, batch: Batch) -> tuple[PyTree, None]:
         flat, unravel = ravel_pytree(x)

@@ -84,6 +84,9 @@ class Optax(Method):
         import optax
 
         built = self.optimiser if self.settings is None else self.optimiser(**self.settings.open())
+        if isinstance(built, optax.MultiSteps):
+            # It passes extra arguments on, but its type does not say so.
+            return built
         return optax.with_extra_args_support(built)
 
     def init(self, problem: Problem, x: PyTree) -> tuple[PyTree | None, Any]:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .. import trees
+from ..compilation import unfused
 from ..precision import is_traced
 from ..problems.base import Problem
 from ..problems.linear import Linear
@@ -21,7 +22,7 @@ from .matrix_gain import apply_matrix, as_matrix, checked_width
 
 def _absorb(root: jax.Array, vector: jax.Array) -> jax.Array:
     """From R with RR' = S⁻¹ to that of S + vv'. The square root keeps S⁻¹ positive in float32."""
-    image = jnp.sum(root * vector[:, None], axis=0)
+    image = unfused(jnp.sum(root * vector[:, None], axis=0))
     size = 1 + jnp.sum(image**2)
     return root - jnp.outer(jnp.sum(root * image, axis=1), image) / (size + jnp.sqrt(size))
 
@@ -60,21 +61,23 @@ class SecondOrderSGD(Method):
         matrix = "estimated" if self.matrix is None else "given"
         return f"SecondOrderSGD({step}, matrix={matrix}, sampler={self.sampler!r})"
 
-    def init(self, problem: Problem, x: PyTree) -> jax.Array | None:
+    def validate(self, problem: Problem) -> None:
+        super().validate(problem)
         refuse_l1(self, problem)
+
+    def init(self, problem: Problem, x: PyTree) -> jax.Array | None:
         if self.matrix is not None:
             return None
-        width = checked_width("SecondOrderSGD", x)
-        return jnp.eye(width, dtype=trees.coarsest_dtype(x)) / jnp.sqrt(self.damping).astype(
-            trees.coarsest_dtype(x)
-        )
+        width, dtype = checked_width("SecondOrderSGD", x), trees.coarsest_dtype(x)
+        return jnp.eye(width, dtype=dtype) / jnp.sqrt(self.damping).astype(dtype)
 
     def _estimate(self, problem: Problem, x: Any, root: jax.Array, batch: Batch) -> jax.Array:
         fits = isinstance(problem, Linear) and problem.is_smooth and len(problem.shape) == 1
         if not (isinstance(problem, Linear) and fits) or batch.rows is None:
             raise ValueError(
-                f"matrix=None, but the Hessian of {problem!r} cannot be estimated: that needs a "
-                "smooth linear problem with one score and a fixed batch size. Pass matrix=..."
+                f"matrix=None, but the Hessian of this {type(problem).__name__} problem cannot be "
+                "estimated: that needs a smooth linear problem with one score and a fixed batch "
+                "size. Pass matrix=..., or use SGDQN."
             )
         rows = batch.rows
         curvatures = problem.loss.curvature(
@@ -95,7 +98,7 @@ class SecondOrderSGD(Method):
         if self.matrix is not None:
             return trees.add_scaled(x, -step_size, apply_matrix(self.matrix, gradient)), None
         root = self._estimate(problem, x, root, batch)
-        direction = jnp.sum(root * jnp.sum(root * gradient[:, None], axis=0), axis=1)
+        direction = jnp.sum(root * unfused(jnp.sum(root * gradient[:, None], axis=0)), axis=1)
         return trees.add_scaled(x, -step_size * seen, direction), root
 
 

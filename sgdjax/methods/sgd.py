@@ -67,9 +67,12 @@ class SGD(Method):
         extras += "" if self.preconditioner is None else ", preconditioner=..."
         return f"SGD({describe(self.step_size)}, sampler={self.sampler!r}{extras})"
 
-    def init(self, problem: Problem, x: PyTree) -> _Memory:
+    def validate(self, problem: Problem) -> None:
+        super().validate(problem)
         if self.preconditioner is not None:
             refuse_l1(self, problem)
+
+    def init(self, problem: Problem, x: PyTree) -> _Memory:
         last_move = None if self.momentum is None else trees.zeros_like(x)
         return _Memory(jnp.zeros((), jnp.result_type(jnp.float32, *jax.tree.leaves(x))), last_move)
 

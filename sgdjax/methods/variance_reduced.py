@@ -107,6 +107,12 @@ class SVRG(_VarianceReduced):
                 "refresh_probability", refresh_probability, positive=True, below=np.nextafter(1, 2)
             )
 
+    def __repr__(self) -> str:
+        if self.refresh_probability is None:
+            return super().__repr__()
+        refresh = f", refresh_probability={describe(self.refresh_probability)})"
+        return super().__repr__().removesuffix(")") + refresh
+
     def probability(self, problem: Problem) -> Any:
         default = min(self.sampler.batch_size / problem.num_examples, 1.0)
         return default if self.refresh_probability is None else self.refresh_probability
@@ -135,6 +141,9 @@ class _Table(NamedTuple):
     entries: PyTree
     mean: PyTree
     lost: PyTree
+    # The last step's rows and entries, which the next step writes before it reads. Writing after
+    # reading makes XLA copy the whole table.
+    unwritten: tuple[jax.Array, PyTree]
 
 
 class SAGA(_VarianceReduced):
@@ -163,26 +172,28 @@ class SAGA(_VarianceReduced):
     def init(self, problem: Problem, x: PyTree) -> _Table:
         entries = self._entries(problem, x, None)
         mean = trees.scale(1 / problem.num_examples, self._total(problem, entries, None))
-        return _Table(entries, mean, trees.zeros_like(mean))
+        rows = jnp.zeros(self.sampler.batch_size, jnp.int32)
+        unwritten = (rows, jax.tree.map(lambda leaf: leaf[rows], entries))
+        return _Table(entries, mean, trees.zeros_like(mean), unwritten)
 
     def update(
         self, problem: Problem, x: PyTree, table: _Table, batch: Batch
     ) -> tuple[PyTree, Any]:
         assert batch.rows is not None
-        rows = jnp.sort(batch.rows) if len(batch.rows) > 1 else batch.rows
-        stale = jax.tree.map(lambda leaf: leaf[rows], table.entries)
-        changes = trees.subtract(self._entries(problem, x, rows), stale)
+        last_rows, last = table.unwritten
+        entries = jax.tree.map(lambda leaf, new: leaf.at[last_rows].set(new), table.entries, last)
+        rows = (jnp.sort(batch.rows) if len(batch.rows) > 1 else batch.rows).astype(jnp.int32)
+        fresh = self._entries(problem, x, rows)
+        changes = trees.subtract(fresh, jax.tree.map(lambda leaf: leaf[rows], entries))
         gradient = trees.add_scaled(table.mean, 1 / len(rows), self._total(problem, changes, rows))
         # A row drawn twice counts twice in the gradient, but changes the table once.
         is_first = jnp.diff(rows, prepend=-1) > 0
         changes = jax.tree.map(lambda leaf: (leaf.T * is_first).T, changes)
-        entries = jax.tree.map(
-            lambda leaf, change: leaf.at[rows].add(change), table.entries, changes
-        )
         # The mean is a long running sum: what rounding drops from it would bias every step.
         shift = trees.add_scaled(
             table.lost, 1 / problem.num_examples, self._total(problem, changes, rows)
         )
         mean = trees.add_scaled(table.mean, 1, shift)
         lost = trees.subtract(shift, trees.subtract(mean, table.mean))
-        return self._descend(problem, x, gradient, batch), _Table(entries, mean, lost)
+        table = _Table(entries, mean, lost, (rows, fresh))
+        return self._descend(problem, x, gradient, batch), table
