@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from . import hashing, trees
+from .compilation import safe_jit
 from .methods.base import Method
 from .methods.optax_method import as_method
 from .metrics import (
@@ -19,7 +20,7 @@ from .metrics import (
     running_mean,
 )
 from .precision import is_traced
-from .problems.base import Problem, assembled
+from .problems.base import Problem, assembled, require_problem
 from .sampling import Batch, draw_rows
 from .trees import PyTree, Sealed
 
@@ -76,10 +77,7 @@ def example_start(x0: Any) -> PyTree | None:
 
 
 def checked_method(problem: Any, method: Any) -> Method:
-    if not isinstance(problem, Problem):
-        raise TypeError(
-            f"problem is a {type(problem).__name__}; pass one such as Logistic(features, targets)."
-        )
+    require_problem(problem)
     method = as_method(method)
     method.validate(problem)
     return method
@@ -99,7 +97,7 @@ def checked_start(x0: Any) -> Sealed:
     return Sealed(x0)
 
 
-@jax.jit
+@safe_jit()
 def initial_state(problem: Problem, method: Method, start: Sealed, words: jax.Array) -> State:
     x0, key = start.open(), hashing.derived_key(words, 0, hashing.START)
     if is_initialiser(x0):
@@ -116,7 +114,7 @@ def step_on_rows(problem: Problem, method: Method, state: State, rows: jax.Array
     return State(state.step + 1, state.words, moving, memory, state.context)
 
 
-@jax.jit
+@safe_jit()
 def _step(problem: Problem, method: Method, state: State) -> State:
     rows = draw_rows(method.sampler, state.words, state.step, problem.num_examples)
     return step_on_rows(problem, method, state, rows)
@@ -137,7 +135,7 @@ def step(problem: Problem, method: Any, state: State) -> State:
     return _step(problem, checked_method(problem, method), state)
 
 
-@jax.jit(static_argnames="steps")
+@safe_jit(static_argnames="steps")
 def _run(
     problem: Problem, method: Method, metrics: Metrics, state: State, at: jax.Array, steps: int
 ) -> tuple[State, dict[str, jax.Array]]:

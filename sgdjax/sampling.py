@@ -11,7 +11,7 @@ import numpy as np
 
 from . import hashing
 from .hashing import Words
-from .settings import Setting, UserSchedule, count, describe
+from .settings import Setting, as_schedule, count, describe
 from .trees import Module
 
 MAX_BATCH_SIZE = 2**24
@@ -53,8 +53,7 @@ class _Elementwise(Sampler):
     def __init__(self, batch_size: Setting = 1):
         if callable(batch_size):
             self.fixed_size = None
-            is_module = isinstance(batch_size, eqx.Module)
-            self.growth = batch_size if is_module else UserSchedule(batch_size)
+            self.growth = as_schedule("batch_size", batch_size)
         else:
             self.fixed_size = count("batch_size", batch_size, maximum=MAX_BATCH_SIZE)
             self.growth = None

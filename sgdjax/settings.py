@@ -60,12 +60,24 @@ class UserSchedule(eqx.Module):
         return self.function(step)
 
 
+def as_schedule(name: str, function: Any) -> Any:
+    if isinstance(function, eqx.Module):
+        return function
+    try:
+        jax.eval_shape(lambda step: function(step), jax.ShapeDtypeStruct((), np.int32))
+    except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
+        raise TypeError(
+            f"{name}={function!r} cannot be traced ({type(error).__name__}); write it with "
+            "jax.numpy, and jnp.where in place of `if`."
+        ) from None
+    return UserSchedule(function)
+
+
 def number_or_schedule(name: str, value: Setting, *, below: float = np.inf) -> Setting:
     if not callable(value):
         return number(name, value, below=below)
-    schedule = value if isinstance(value, eqx.Module) else UserSchedule(value)
-    first = schedule(jnp.zeros((), jnp.int32))  # type: ignore[operator]
-    number(f"{name}(0)", first, below=below)
+    schedule = as_schedule(name, value)
+    number(f"{name}(0)", schedule(jnp.zeros((), jnp.int32)), below=below)
     return schedule
 
 

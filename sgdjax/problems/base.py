@@ -90,11 +90,12 @@ class Problem(Module):
 
     def penalty(self, x: PyTree) -> jax.Array:
         x = self.penalised(x)
-        total = self.l2 / 2 * trees.norm_sq(x)
+        # In this order l2 = 0 gives 0 even where |x|² overflows.
+        total = sum(jnp.sum(self.l2 / 2 * leaf * leaf) for leaf in jax.tree.leaves(x))
         if self.has_l1:
             # sign·x has slope 0 at 0, where `abs` has slope 1.
             total += self.l1 * sum(jnp.sum(jnp.sign(leaf) * leaf) for leaf in jax.tree.leaves(x))
-        return total.astype(jnp.result_type(*jax.tree.leaves(x)))
+        return jnp.asarray(total, jnp.result_type(*jax.tree.leaves(x)))
 
     def risk(self, x: PyTree) -> jax.Array:
         """The mean loss, without penalties."""
@@ -132,3 +133,10 @@ class Problem(Module):
             return leaf - penalised + soft_threshold(jnp, penalised, amount)
 
         return jax.tree.map(shrink, x, self.penalised(x))
+
+
+def require_problem(problem: Any) -> None:
+    if not isinstance(problem, Problem):
+        raise TypeError(
+            f"problem is a {type(problem).__name__}; pass one such as Logistic(features, targets)."
+        )

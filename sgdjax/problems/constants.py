@@ -3,7 +3,7 @@
 import numpy as np
 
 from ..precision import is_traced, notes
-from .base import Problem
+from .base import Problem, require_problem
 from .facts import Constants, NoOptimum
 from .finite_sum import FiniteSum
 from .host import DENSE_WIDTH, HostLinear, on_host
@@ -81,6 +81,7 @@ def constants(problem: Problem) -> Constants:
     beyond 1,024 features (there the strong convexity of least squares is just `l2`). A
     `FiniteSum` has those that were stated for it.
     """
+    require_problem(problem)
     if isinstance(problem, FiniteSum):
         return problem.stated
     if not isinstance(problem, Linear):
@@ -90,9 +91,9 @@ def constants(problem: Problem) -> Constants:
     cache, host = notes(problem), on_host(problem)
     if "constants" not in cache:
         cache["constants"] = Constants(
-            smoothness=lambda: float(_smoothness(host)),
-            max_smoothness=lambda: float(_max_smoothness(host)),
-            strong_convexity=lambda: float(_strong_convexity(host)),
+            smoothness=lambda: _smoothness(host),
+            max_smoothness=lambda: _max_smoothness(host),
+            strong_convexity=lambda: _strong_convexity(host),
             variance_bound=lambda: _variance_bound(host),
             variance_at_optimum=lambda: _variance_at_optimum(host),
             lower_bound=0.0,

@@ -22,7 +22,8 @@ class _OnDemand:
             return None
         stored = vars(instance)
         if callable(stored[self.name]):
-            stored[self.name] = stored[self.name]()
+            value = stored[self.name]()
+            stored[self.name] = None if value is None else float(value)
         return stored[self.name]
 
     def __set__(self, instance: Any, value: Any) -> None:
@@ -43,6 +44,9 @@ class Constants:
         strong_convexity: γ, such that f - γ|x|²/2 is convex.
         variance_bound: M, a bound everywhere on the variance of one example's gradient.
         variance_at_optimum: that variance at the minimiser. It is not a substitute for M.
+        second_moment_bound: B², a bound along the run on the mean squared norm of one example's
+            subgradient, penalty included. State it for a `FiniteSum`; only the nonsmooth
+            theorems use it, and for linear problems they derive their own.
         lower_bound: a value that no example's objective goes below.
         convex: whether every example's objective is convex.
     """
@@ -52,6 +56,7 @@ class Constants:
     strong_convexity: Any = _OnDemand()
     variance_bound: Any = _OnDemand()
     variance_at_optimum: Any = _OnDemand()
+    second_moment_bound: Any = _OnDemand()
     lower_bound: float | None = None
     convex: bool | None = None
 

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .. import trees
+from ..compilation import unfused
 from ..precision import is_traced, to_device
 from ..sampling import Examples
 from ..trees import PyTree, Sealed
@@ -29,6 +30,38 @@ def _takes_key(loss: Callable[..., Any]) -> bool:
     return "key" in parameters or len(positional) == 3
 
 
+def _call(loss: Callable[..., Any], x: PyTree, example: PyTree, key: jax.Array | None) -> Any:
+    if key is None:
+        return loss(x, example)
+    if "key" in inspect.signature(loss).parameters:
+        return loss(x, example, key=key)
+    try:
+        return loss(x, example, key)
+    except (TypeError, ValueError) as error:
+        error.add_note(
+            "loss has three arguments, so it was called as loss(x, example, key). If the last "
+            "two are features and target, write loss(x, example) and unpack the example."
+        )
+        raise
+
+
+def _require_storable(array: np.ndarray) -> None:
+    if array.dtype.kind in "OSUMm":
+        raise ValueError(
+            f"data holds an array of dtype {array.dtype}, which JAX cannot store; pass dense "
+            "numeric arrays (np.unique(labels, return_inverse=True) numbers text labels)."
+        )
+    if array.dtype.kind == "f":
+        require_finite("data", array)
+    if array.dtype.kind in "iu" and array.size:
+        limits = np.iinfo(jax.dtypes.canonicalize_dtype(array.dtype))
+        if array.min() < limits.min or array.max() > limits.max:
+            raise ValueError(
+                f"data holds integers from {array.min()} to {array.max()}, which overflow "
+                f"{limits.dtype}; renumber them, convert them to floats, or turn x64 on."
+            )
+
+
 def _stored(data: PyTree) -> PyTree:
     leaves = jax.tree.leaves(data)
     shapes = [np.shape(leaf) for leaf in leaves]
@@ -38,8 +71,8 @@ def _stored(data: PyTree) -> PyTree:
             "of examples on axis 0 (turn lists into arrays first)."
         )
     for leaf in leaves:
-        if not is_traced(leaf) and np.asarray(leaf).dtype.kind == "f":
-            require_finite("data", np.asarray(leaf))
+        if not is_traced(leaf):
+            _require_storable(np.asarray(leaf))
     return jax.tree.map(to_device, data)
 
 
@@ -144,18 +177,13 @@ class FiniteSum(Problem):
     def _one_loss(self, x: PyTree, row: jax.Array, key: jax.Array | None) -> jax.Array:
         model = eqx.combine(*self.split(x))
         example = jax.tree.map(lambda leaf: jnp.asarray(leaf)[row], self.data)
-        if key is None:
-            value = self.loss(model, example)
-        elif "key" in inspect.signature(self.loss).parameters:
-            value = self.loss(model, example, key=key)
-        else:
-            value = self.loss(model, example, key)
+        value = _call(self.loss, model, example, key)
         if jnp.shape(value) != ():
             raise ValueError(
                 f"loss returned shape {jnp.shape(value)} for one example; it must return a "
                 "scalar, so sum it."
             )
-        return value
+        return unfused(jnp.asarray(value))
 
     def loss_on(self, x: PyTree, examples: Examples | None) -> jax.Array:
         if examples is not None:

@@ -159,6 +159,12 @@ class Softmax(_Classifier):
                 f"targets has {len(classes)} distinct label(s), but Softmax needs from 2 to "
                 f"{MAX_CLASSES:,}; use LeastSquares for real targets."
             )
+        has_fractions = targets.dtype.kind == "f" and (targets % 1).any()
+        if has_fractions and len(classes) > max(len(targets) // 2, 10):
+            raise ValueError(
+                f"targets has {len(classes):,} different real numbers in {len(targets):,} rows, "
+                "and each would be a class; use LeastSquares for real targets."
+            )
         return classes
 
     def _encode(self, targets: Any) -> Any:

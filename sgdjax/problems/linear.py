@@ -42,6 +42,11 @@ def _normalised_weights(weights: Any, length: int) -> jax.Array:
     return to_device(weights / weights.mean())
 
 
+@jax.jit
+def _scores(rows: Rows, x: jax.Array) -> jax.Array:
+    return rows.dot(x)
+
+
 class Linear(Problem):
     """A loss of the score a·x. With an intercept, it is the last entry (or row) of x."""
 
@@ -201,7 +206,7 @@ class Linear(Problem):
     def scores(self, x: Any, features: Any = None) -> jax.Array:
         """a·x for each row of `features`, or of the problem's own data."""
         rows = self.rows if features is None else self._matching_rows(features)
-        return rows.dot(self.checked(x))
+        return _scores(rows, self.checked(x))
 
     def predict(self, x: Any, features: Any = None) -> Any:
         """Predicted targets, as the labels that the problem was given."""

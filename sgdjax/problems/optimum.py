@@ -7,9 +7,10 @@ import jax
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
+from ..compilation import safe_jit
 from ..precision import float64_on_host, is_traced, notes, to_host
 from ..trees import PyTree, Sealed
-from .base import Problem
+from .base import Problem, require_problem
 from .facts import NoOptimum, Optimum
 from .finite_sum import FiniteSum
 from .host import HostLinear, on_host
@@ -34,7 +35,7 @@ def linear_optimum(host: HostLinear) -> Optimum:
     return cache["optimum"]
 
 
-@eqx.filter_jit
+@safe_jit()
 def _value_and_gradient(problem: Problem, x: PyTree) -> tuple[jax.Array, jax.Array]:
     return problem.value(x), ravel_pytree(problem.gradient(x))[0]
 
@@ -80,6 +81,7 @@ def optimum(problem: Problem, x0: PyTree | None = None) -> Optimum:
     Raises:
         NoOptimum: if no minimiser exists, or none can be certified.
     """
+    require_problem(problem)
     if is_traced((problem, x0)):
         raise TypeError("problem or x0 is traced; call optimum outside jit, vmap and grad.")
     if isinstance(problem, Linear):

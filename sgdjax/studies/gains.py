@@ -8,15 +8,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from .. import hashing
+from ..compilation import safe_jit
 from ..loop import State, checked_method, checked_start, initial_state, step_on_rows
 from ..methods.sgd import SGD
-from ..problems.base import Problem
+from ..problems.base import Problem, require_problem
 from ..sampling import Batch, Reshuffle
 from ..settings import count, number
 from ..trees import PyTree, Sealed
 
 
-@jax.jit(static_argnames=("make_method", "examples", "size"))
+@safe_jit(static_argnames=("make_method", "examples", "size"))
 def _trial_scores(
     problem: Problem,
     start: Sealed,
@@ -61,6 +62,12 @@ def first_gain(
         candidates: by default the powers of two from 2⁻⁴⁰ to 2¹⁶. Those with step·l2 >= 1 are
             left out.
     """
+    require_problem(problem)
+    if not callable(make_method):
+        raise TypeError(
+            f"make_method={make_method!r} is not a function of the step size; pass a class such "
+            "as SGD, or lambda step_size: SGD(step_size, ...)."
+        )
     gains = 2.0 ** np.arange(-40, 17) if candidates is None else np.ravel(candidates)
     gains = np.sort([number("candidates", gain, positive=True) for gain in gains])
     gains = gains[gains * problem.l2 < 1]
