@@ -29,10 +29,11 @@ from .recipe import (
 from .values import Value
 
 _BLOCK = 128  # rows drawn at a time for each seed
-_LOOKAHEAD = 3  # a row is prefetched this many draws before its update
+_PREFETCHED_BYTES = 20 * 1024  # of a group's coming rows
 _TILE = 4  # vectors in one turn of the loop along a wide row
-_GROUP_BYTES = 32 * 1024  # a group's working set should fit the first-level cache
+_GROUP_BYTES = 24 * 1024  # a group's working set should fit the first-level cache
 _CACHED_MATRIX_BYTES = 256 * 1024
+_COMPACT_ABOVE = 8 * 2**20
 
 
 def _layout(recipe: Recipe) -> tuple[int, int]:
@@ -56,12 +57,14 @@ class _Writer:
         self.parts = _parts(recipe)
         self.first_seed = item * group
         self.state = program.state + self.first_seed * (len(self.parts) * self.padded)
-        self.drawn = -(-(_BLOCK + _LOOKAHEAD) * group // DRAW_LANES) * DRAW_LANES
+        row_bytes = self.padded * program.values.dtype.itemsize
+        self.prefetches = recipe.length * row_bytes > _CACHED_MATRIX_BYTES
+        self.lookahead = min(max(_PREFETCHED_BYTES // (group * row_bytes), 3), 6)
+        self.drawn = -(-(_BLOCK + self.lookahead) * group // DRAW_LANES) * DRAW_LANES
         self.rows = program.scratch(np.uint32, self.drawn)
         self.targets = program.scratch(recipe.dtype, self.drawn)
         self.weights = program.scratch(recipe.dtype, self.drawn)
         self.coefficients = program.scratch(recipe.dtype, group)
-        self.prefetches = recipe.length * self.padded * recipe.dtype.itemsize > _CACHED_MATRIX_BYTES
 
     def vectors(self, seed: Any) -> dict[str, Array]:
         own = self.state + seed * (len(self.parts) * self.padded)
@@ -72,7 +75,7 @@ class _Writer:
 
     def draw_block(self, position: Value, length: Value) -> None:
         program, words = self.program, self.program.words + self.first_seed * 2
-        with program.loop(0, (length + _LOOKAHEAD) * self.group, DRAW_LANES) as index:
+        with program.loop(0, (length + self.lookahead) * self.group, DRAW_LANES) as index:
             self.rows[index] = self.recipe.draw(
                 program, words, self.group, position + index // self.group
             )
@@ -82,42 +85,38 @@ class _Writer:
                 if self.recipe.has_weights:
                     self.weights[index] = program.weights[self.rows[index]]
 
-    def sweep(self, update: Any, draw: Any, next_draw: Any) -> Value:
-        """Pass once along every seed's x: apply `update`, and return the next rows' scores."""
-        program, lanes = self.program, self.lanes
+    def sweep_seed(self, seed: int, update: Any, draw: Any, next_draw: Any) -> Value:
+        """Pass once along x: apply `update`, and return the next row's score, lane by lane."""
+        program, lanes, dtype = self.program, self.lanes, self.recipe.dtype
+        vectors, ahead = self.vectors(seed), self.row(draw + self.lookahead, seed)
+        last, following = self.row(draw, seed), self.row(next_draw, seed)
+        coefficient = self.coefficients[seed].spread(lanes) if update else None
         # The last vector stays outside the loop, since it alone can hold the intercept.
         looped = 0 if self.padded <= 2 * _TILE * lanes else (self.padded - 1) // (_TILE * lanes)
-        totals = []
-        for seed in range(self.group):
-            vectors, last, following = (
-                self.vectors(seed),
-                self.row(draw, seed),
-                self.row(next_draw, seed),
-            )
-            ahead = self.row(draw + _LOOKAHEAD, seed)
-            coefficient = self.coefficients[seed].spread(lanes) if update else None
-            sums = [
-                program.variable(program.constant(0, self.recipe.dtype, lanes))
-                for _ in range(1 + bool(looped))
-            ]
+        sums = [
+            program.variable(program.constant(0, dtype, lanes)) for _ in range(1 + bool(looped))
+        ]
 
-            def visit(offset: Any, turn: int, is_last: bool = False) -> None:
-                x = vectors["x"].load(offset, lanes)  # noqa: B023
-                if update:
-                    x = update(vectors, offset, x, coefficient, last.load(offset, lanes), is_last)  # noqa: B023
-                    if self.prefetches:
-                        ahead.prefetch(offset)  # noqa: B023
-                total = sums[turn % len(sums)]  # noqa: B023
-                total.value = xp.fma(x, following.load(offset, lanes), total.value)  # noqa: B023
+        def visit(offset: Any, turn: int, is_last: bool = False) -> None:
+            x, total = vectors["x"].load(offset, lanes), sums[turn % len(sums)]
+            if update:
+                row = last.load(offset, lanes).astype(dtype)
+                x = update(vectors, offset, x, coefficient, row, is_last)
+                if self.prefetches and (is_last or turn * lanes * ahead.dtype.itemsize % 64 == 0):
+                    ahead.prefetch(offset)
+            total.value = xp.fma(x, following.load(offset, lanes).astype(dtype), total.value)
 
-            if looped:
-                with program.loop(0, looped * _TILE * lanes, _TILE * lanes) as tile:
-                    for turn in range(_TILE):
-                        visit(tile + turn * lanes, turn)
-            for turn, offset in enumerate(range(looped * _TILE * lanes, self.padded, lanes)):
-                visit(offset, turn, offset + lanes == self.padded)
-            totals.append(sum((each.value for each in sums[1:]), sums[0].value))
-        return xp.lane_sums(totals)
+        if looped:
+            with program.loop(0, looped * _TILE * lanes, _TILE * lanes) as tile:
+                for turn in range(_TILE):
+                    visit(tile + turn * lanes, turn)
+        for turn, offset in enumerate(range(looped * _TILE * lanes, self.padded, lanes)):
+            visit(offset, turn, offset + lanes == self.padded)
+        return sum((each.value for each in sums[1:]), sums[0].value)
+
+    def sweep(self, update: Any, draw: Any, next_draw: Any) -> Value:
+        seeds = range(self.group)
+        return xp.lane_sums([self.sweep_seed(seed, update, draw, next_draw) for seed in seeds])
 
     def accumulate(
         self, vectors: Any, offset: Any, x: Value, coefficient: Value, row: Value, _: bool
@@ -211,17 +210,24 @@ class _Writer:
 
 
 @cached
-def _kernel(recipe: Recipe, group: int) -> Kernel:
-    arguments = shared_arguments(recipe.dtype)
+def _kernel(recipe: Recipe, group: int, stored: np.dtype) -> Kernel:
+    arguments = shared_arguments(recipe.dtype) | {"values": stored}
     arguments |= {"momenta": np.float64, "state": recipe.dtype, "owed": recipe.dtype}
     return Kernel(arguments, lambda program, item: _Writer(program, recipe, group, item).write())
 
 
 def _padded_rows(problem: Linear, padded: int) -> np.ndarray:
+    """Large matrices of flags, counts or pixels are kept as bytes, to stay in the cache."""
     cache = notes(problem.rows.values)
     if problem.dtype not in cache:
-        cache[problem.dtype] = aligned_zeros((problem.num_examples, padded), problem.dtype)
-        cache[problem.dtype][:, : problem.rows.shape[1]] = problem.rows.values
+        values = np.asarray(problem.rows.values)
+        with np.errstate(invalid="ignore"):
+            is_compact = values.nbytes > _COMPACT_ABOVE and all(
+                np.array_equal(part.astype(np.uint8), part) for part in (values[:16], values)
+            )
+        stored = aligned_zeros((len(values), padded), np.uint8 if is_compact else problem.dtype)
+        stored[:, : values.shape[1]] = values
+        cache[problem.dtype] = stored
     return cache[problem.dtype]
 
 
@@ -247,7 +253,7 @@ class DenseSGD:
             "probes": np.zeros((total, padded), recipe.dtype),
         }
         self.arrays = [self.arguments[name][: self.seeds] for name in ("state", "owed", "probes")]
-        self.kernel = _kernel(recipe, self.group)
+        self.kernel = _kernel(recipe, self.group, self.arguments["values"].dtype)
 
     def advance(self, start: int, stop: int, probe_steps: np.ndarray) -> None:
         state = self.arguments["state"]

@@ -18,66 +18,83 @@ from .program import Program
 from .recipe import LossCode, loss_numbers, power_of_two_above
 from .values import Value
 
-_ROWS = 4  # rows that share each load of x, and whose losses overlap in the pipeline
-_PARTIAL_SUM = 256  # rows summed before they join the total, which keeps its last digits
+# Rows that share each load of x, and whose losses overlap in the pipeline.
+_DENSE_ROWS, _SPARSE_ROWS = 8, 4
+# A block of rows stays in the cache for all seeds. Summing by blocks also keeps the last digits.
+_BLOCK = 64
+_TEAM_BYTES = 2**20
 _SPARSE_BELOW = 0.2
 
 
-def _write(
-    program: Program, item: Value, code: LossCode, lanes: int, sparse: bool, with_gradient: bool
-) -> None:
-    loss, zero = code.read(program.loss_numbers, np.float64), program.constant(0, np.float64, lanes)
-    x, gradient = (array + item * program.width * lanes for array in (program.x, program.gradients))
+class _Writer:
+    """Writes the code that adds a block of rows to the results of one vector of seeds."""
 
-    def each_entry(rows: list[Value], visit: Any) -> None:
+    def __init__(self, program: Program, vector: Value, lanes: int, is_sparse: bool):
+        self.program, self.lanes, self.is_sparse = program, lanes, is_sparse
+        first = vector * program.width * lanes
+        self.x, self.gradient = program.x + first, program.gradients + first
+        self.losses = program.losses + vector * lanes
+
+    def each_entry(self, rows: list[Value], visit: Any) -> None:
         """Call visit(offset of the column, {position in `rows`: entry}) on all entries."""
-        if not sparse:
+        program = self.program
+        if not self.is_sparse:
             starts = [program.values + row * program.width for row in rows]
             with program.loop(0, program.width) as column:
-                visit(column * lanes, {index: start[column] for index, start in enumerate(starts)})
+                entries = {index: start[column] for index, start in enumerate(starts)}
+                visit(column * self.lanes, entries)
             return
         for index, row in enumerate(rows):
             with program.loop(program.starts[row], program.starts[row + 1]) as entry:
-                visit(
-                    program.columns[entry].astype(np.uint64) * lanes, {index: program.values[entry]}
-                )
+                offset = program.columns[entry].astype(np.uint64) * self.lanes
+                visit(offset, {index: program.values[entry].astype(np.float64)})
 
-    def add_scores(offset: Value, entries: dict[int, Value]) -> None:
-        weights = x.load(offset, lanes)
-        for index, entry in entries.items():
-            scores[index].value = xp.fma(weights, entry, scores[index].value)
+    def write(self, block: Value, loss: Any, with_gradient: bool) -> None:
+        program, lanes = self.program, self.lanes
+        zero, count = (
+            program.constant(0, np.float64, lanes),
+            (_DENSE_ROWS, _SPARSE_ROWS)[self.is_sparse],
+        )
 
-    def add_gradient(offset: Value, entries: dict[int, Value]) -> None:
-        total = gradient.load(offset, lanes)
-        for index, entry in entries.items():
-            total = xp.fma(slopes[index], entry, total)
-        gradient[offset] = total
+        def add_scores(offset: Value, entries: dict[int, Value]) -> None:
+            weights = self.x.load(offset, lanes)
+            for index, entry in entries.items():
+                scores[index].value = xp.fma(weights, entry, scores[index].value)
 
-    total = program.variable(zero)
-    with program.loop(0, program.length, _PARTIAL_SUM) as block:
+        def add_gradient(offset: Value, entries: dict[int, Value]) -> None:
+            total = self.gradient.load(offset, lanes)
+            for index, entry in entries.items():
+                total = xp.fma(slopes[index], entry, total)
+            self.gradient[offset] = total
+
         partial = program.variable(zero)
-        with program.loop(block, xp.minimum(block + _PARTIAL_SUM, program.length), _ROWS) as first:
-            rows = [xp.minimum(first + index, program.length - 1) for index in range(_ROWS)]
-            scores = [program.variable(zero) for _ in rows]
-            each_entry(rows, add_scores)
-            slopes = []
+        with program.loop(block, xp.minimum(block + _BLOCK, program.length), count) as first:
+            rows = [xp.minimum(first + index, program.length - 1) for index in range(count)]
+            scores, slopes = [program.variable(zero) for _ in rows], []
+            self.each_entry(rows, add_scores)
             for index, row in enumerate(rows):
                 share = xp.where(first + index < program.length, program.shares[row], 0)
                 score, target = scores[index].value, program.targets[row].spread(lanes)
                 partial.value = xp.fma(share, loss.value(xp, score, target), partial.value)
                 slopes.append(share * loss.slope(xp, score, target))
             if with_gradient:
-                each_entry(rows, add_gradient)
-        total.value += partial.value
-    program.losses[item * lanes] = total.value
+                self.each_entry(rows, add_gradient)
+        self.losses[0] = self.losses.load(0, lanes) + partial.value
 
 
 @cached
-def _kernel(*description: Any) -> Kernel:
+def _kernel(code: LossCode, lanes: int, is_sparse: bool, with_gradient: bool) -> Kernel:
+    def write_team(program: Program, team: Value) -> None:
+        loss = code.read(program.loss_numbers, np.float64)
+        first, last = ((team + end) * program.vectors // program.teams for end in range(2))
+        with program.loop(0, program.length, _BLOCK) as block, program.loop(first, last) as vector:
+            _Writer(program, vector, lanes, is_sparse).write(block, loss, with_gradient)
+
     floats = ("values", "targets", "shares", "loss_numbers", "x", "gradients", "losses")
     arguments: dict[str, Any] = dict.fromkeys(floats, np.float64)
-    arguments |= {"starts": np.uint32, "columns": np.uint32, "length": int, "width": int}
-    return Kernel(arguments, lambda program, item: _write(program, item, *description))
+    arguments |= dict.fromkeys(("starts", "columns"), np.uint32)
+    arguments |= dict.fromkeys(("length", "width", "vectors", "teams"), int)
+    return Kernel(arguments, write_team)
 
 
 def _matrix_arguments(host: HostLinear) -> dict[str, np.ndarray]:
@@ -108,8 +125,11 @@ def losses_and_gradients(
     interleaved, gradients = (aligned_zeros((items, width, lanes), np.float64) for _ in range(2))
     interleaved[:] = np.resize(x, (items, lanes, width)).transpose(0, 2, 1)
     losses = np.zeros(items * lanes)
+    # A team of vectors makes one pass over the data, and is small enough to stay in the cache.
+    fitting = max(_TEAM_BYTES // (16 * width * lanes), 1)
+    teams = min(-(-items // (fitting * core_count())) * core_count(), items)
     _kernel(LossCode.of(host.loss), lanes, len(cache["matrix"]["starts"]) > 0, with_gradient)(
-        items,
+        teams,
         seeds * (cache["matrix"]["values"].size + 64 * host.length),
         targets=np.ascontiguousarray(host.targets),
         shares=host.shares,
@@ -119,6 +139,8 @@ def losses_and_gradients(
         losses=losses,
         length=host.length,
         width=width,
+        vectors=items,
+        teams=teams,
         **cache["matrix"],
     )
     return losses[:seeds], gradients.transpose(0, 2, 1).reshape(-1, width)[:seeds]

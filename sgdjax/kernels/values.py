@@ -12,6 +12,7 @@ from llvmlite import ir
 TYPES: dict[np.dtype, ir.Type] = {
     np.dtype(np.float32): ir.FloatType(),
     np.dtype(np.float64): ir.DoubleType(),
+    np.dtype(np.uint8): ir.IntType(8),
     np.dtype(np.uint32): ir.IntType(32),
     np.dtype(np.uint64): ir.IntType(64),
     np.dtype(np.bool_): ir.IntType(1),
@@ -71,12 +72,13 @@ class Value:
         raise TypeError("a kernel value is not known yet; use `where` or `when`.")
 
     def astype(self, dtype: Any) -> "Value":
-        """A wider or narrower type of the same kind."""
+        """A wider or narrower type of the same kind, or integers as floats."""
         if self.dtype == dtype:
             return self
         widens = np.dtype(dtype).itemsize > self.dtype.itemsize
         names = ("fptrunc", "fpext") if self.is_float else ("trunc", "zext")
-        convert = getattr(self.builder, names[widens])
+        changes_kind = np.dtype(dtype).kind == "f" and not self.is_float
+        convert = getattr(self.builder, "uitofp" if changes_kind else names[widens])
         return Value(self.builder, convert(self.ir, ir_type(dtype, self.lanes)))
 
     def view(self, dtype: Any) -> "Value":

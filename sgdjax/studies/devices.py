@@ -35,7 +35,7 @@ def checked_devices(devices: Any) -> tuple[Any, ...] | None:
     return listed
 
 
-def seed_mesh(devices: Sequence[Any]) -> Mesh:
+def seed_mesh(devices: Any) -> Mesh:
     return Mesh(np.array(devices), ("seeds",))
 
 

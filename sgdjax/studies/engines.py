@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -74,6 +75,7 @@ class Job:
     def own_seeds(self) -> np.ndarray:
         return self.team.share(np.arange(self.seeds, dtype=np.uint32))
 
+    @functools.cached_property
     def state_bytes(self) -> int:
         """The size of one seed's state, found without allocating it."""
         words = jax.ShapeDtypeStruct((2,), np.uint32)

@@ -16,7 +16,7 @@ class FusedEngine(Engine):
     def __init__(self, job: Job, kernel: Any):
         super().__init__(job)
         seeds = job.own_seeds
-        pieces = -(-len(seeds) // min(max(_PIECE_BYTES // job.state_bytes(), 1), _PIECE_SEEDS))
+        pieces = -(-len(seeds) // min(max(_PIECE_BYTES // job.state_bytes, 1), _PIECE_SEEDS))
         self.size = -(-len(seeds) // pieces)
         states = (job.initial_states(chunk) for chunk in chunked(seeds, self.size))
         parts = zip(*((state.moving, state.words) for state in states), strict=True)

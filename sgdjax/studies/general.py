@@ -14,17 +14,17 @@ from ..problems.base import Problem
 from ..sampling import draw_rows
 from ..threads import core_count, on_all_cores
 from ..trees import PyTree
-from .devices import BY_SEED, SHARED, over_seeds, placed
+from .devices import BY_SEED, SHARED, over_seeds, placed, seed_mesh
 from .engines import SEED_AXES, Engine, Job, Piece, chunked, plain, restored
 
 _ROWS_AT_A_TIME = 64
-_CACHE_BYTES = 2**20
+_CACHE_BYTES = 2**23
 _CHUNK_BYTES = 2**28
 # How a chunk, which is a state and its probe, lies on a mesh.
 _LAYOUT: Any = (State(SHARED, BY_SEED, BY_SEED, BY_SEED, BY_SEED), BY_SEED)  # type: ignore[arg-type]
 
 
-def _advance_seeds(
+def advance_seeds(
     problem: Problem, method: Method, state: State, probe: PyTree, probe_steps: Any, stop: Any
 ) -> tuple[State, PyTree]:
     """Step until `stop`. Rows are drawn for many steps at once, which XLA vectorises well."""
@@ -52,10 +52,11 @@ def _advance_seeds(
     return jax.lax.while_loop(lambda carry: carry[0].step < stop, run_block, (state, probe))
 
 
-@jax.jit(static_argnums=0)
+# XLA stops at 256-bit vectors unless told, even on CPUs that have wider ones.
+@jax.jit(static_argnums=0, compiler_options={"xla_cpu_prefer_vector_width": 512})
 def _advance(mesh: Mesh | None, *arguments: Any) -> tuple[State, PyTree]:
     inputs = (SHARED, SHARED, *_LAYOUT, BY_SEED, SHARED)
-    return over_seeds(_advance_seeds, mesh, inputs, _LAYOUT)(*arguments)
+    return over_seeds(advance_seeds, mesh, inputs, _LAYOUT)(*arguments)
 
 
 def _chunk_size(job: Job, seeds: int, on_cpu: bool, workers: int) -> int:
@@ -65,10 +66,10 @@ def _chunk_size(job: Job, seeds: int, on_cpu: bool, workers: int) -> int:
         floats = problem.floats_per_pass
     else:
         floats = problem.floats_per_example * (16 if sampler.grows else sampler.batch_size)
-    per_seed = 2 * job.state_bytes() + 4 * floats
+    per_seed = 2 * job.state_bytes + 4 * floats
     size = max(4 * _CHUNK_BYTES // per_seed, 1)
     if on_cpu:
-        # A chunk should stay in one core's cache, unless that leaves too few seeds to vectorise.
+        # Large chunks share XLA's overhead for each operation, but should stay in the cache.
         size = min(max(_CACHE_BYTES // per_seed, 16), 256, max(_CHUNK_BYTES // per_seed, 1))
     chunks = -(-seeds // (size * workers)) * workers
     return -(-seeds // chunks)
@@ -76,24 +77,34 @@ def _chunk_size(job: Job, seeds: int, on_cpu: bool, workers: int) -> int:
 
 class GeneralEngine(Engine):
     name = "general"
+    compiled: Any
 
     def __init__(self, job: Job):
         super().__init__(job)
-        seeds, on_cpu, self.mesh = job.own_seeds, job.team.platform == "cpu", job.team.mesh
-        devices = 1 if self.mesh is None else self.mesh.size
+        self.on_cpu, mesh = job.team.platform == "cpu", job.team.mesh
+        self._prepare(mesh)
+        # Batched LAPACK calls wait for XLA's own threads, so two at once can deadlock.
+        if self.on_cpu and "custom-call" in str(self.compiled.as_text()):
+            if mesh is not None and mesh.size > 1:
+                self._prepare(seed_mesh(mesh.devices[:1]))
+            self.threads = 1
+
+    def _prepare(self, mesh: Mesh | None) -> None:
+        job, seeds, self.mesh = self.job, self.job.own_seeds, mesh
+        devices = 1 if mesh is None else mesh.size
         # One CPU device is all the cores, but XLA runs a loop of small steps on only one.
-        self.threads = core_count() if on_cpu and devices == 1 else 1
-        self.size = devices * _chunk_size(job, len(seeds), on_cpu, devices * self.threads)
-        self.problem, self.method = placed((job.problem, job.method), self.mesh, SHARED)
+        self.threads = core_count() if self.on_cpu and devices == 1 else 1
+        self.size = devices * _chunk_size(job, len(seeds), self.on_cpu, devices * self.threads)
+        self.problem, self.method = placed((job.problem, job.method), mesh, SHARED)
         self.chunks = []
         for chunk in chunked(seeds, self.size):
             state = job.initial_states(chunk)
             probe = state.moving if job.with_probes else None
-            self.chunks.append(placed((state, probe), self.mesh, _LAYOUT))
+            self.chunks.append(placed((state, probe), mesh, _LAYOUT))
         self.words = np.concatenate([state.words for state, _ in self.chunks])[: len(seeds)]
         example = (*self.chunks[0], np.zeros(self.size, np.int32), np.int32(0))
         # Compiled here, under the caller's settings, which other threads do not share.
-        self.compiled = _advance.lower(self.mesh, self.problem, self.method, *example).compile()
+        self.compiled = _advance.lower(mesh, self.problem, self.method, *example).compile()
 
     def advance(self, start: int, stop: int, probe_steps: np.ndarray) -> None:
         x64, steps = jax.config.jax_enable_x64, chunked(probe_steps, self.size)  # type: ignore[attr-defined]

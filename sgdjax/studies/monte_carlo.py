@@ -43,7 +43,7 @@ _DEFAULT_MEMORY_GB = 16
 
 def _require_memory(job: Job, recorded: int) -> None:
     allowed = float(os.environ.get("SGDJAX_MEMORY_GB", _DEFAULT_MEMORY_GB))
-    needed = job.seeds * (2 * job.state_bytes() + 8 * recorded) / 1e9
+    needed = job.seeds * (2 * job.state_bytes + 8 * recorded) / 1e9
     if needed > allowed:
         raise ValueError(
             f"seeds={job.seeds:,} would need about {needed:,.0f} GB for the states and "
@@ -52,7 +52,7 @@ def _require_memory(job: Job, recorded: int) -> None:
         )
 
 
-def _start_engine(job: Job, backend: str) -> Engine:
+def start_engine(job: Job, backend: str) -> Engine:
     if backend != "general":
         try:
             kernel = pick_kernel(job.problem, job.method, insist=backend == "fused")
@@ -169,6 +169,7 @@ def monte_carlo(
         return _traced_study(setup, key, seeds, at, metrics, devices)
 
     team = Team.of(devices)
+    setup = dataclasses.replace(setup, is_writer=team.is_writer)
     asked = [*np.asarray(words), steps, seeds, len(at), at.sum(), checkpoint is None]
     team.require_same("key, steps, at, seeds or checkpoint", asked, "make the same call in each")
     job = Job(problem, method, checked_start(x0), key, seeds, team)
@@ -176,7 +177,7 @@ def monte_carlo(
     chosen = resolve_metrics(problem, example_start(x0), metrics)
     _require_memory(job, len(at) * len(chosen.names))
     job = dataclasses.replace(job, with_probes=RUNNING_GRADIENT in chosen.names)
-    engine, records, reached = _start_engine(job, backend), Records(seeds, at), 0
+    engine, records, reached = start_engine(job, backend), Records(seeds, at), 0
     so_far = functools.partial(_study_so_far, setup, job, engine, chosen.names)
     kept = None if checkpoint is None else Checkpoint(checkpoint, setup, key, seeds, chosen, engine)
     if kept is not None:

@@ -82,7 +82,8 @@ def _measure(engine: Engine, metrics: Metrics, piece: Piece) -> dict[str, Any]:
     precise = [name for name in metrics.names if name in on_the_host]
     others = [name for name in metrics.names if name not in on_the_host]
     if others:
-        found = _measure_piece(engine.mesh, engine.problem, metrics.only(others), *piece)
+        arguments = (engine.problem, metrics.only(others), *piece)
+        found = jax.block_until_ready(_measure_piece(engine.mesh, *arguments))
     if precise and isinstance(problem, Linear):
         with np.errstate(all="ignore"):
             found |= _measure_linear(problem, piece[0], precise)

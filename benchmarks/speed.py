@@ -1,0 +1,239 @@
+"""sgdjax and its peers side by side, as Markdown. Needs Linux and `pip install .[benchmarks]`.
+
+    python benchmarks/speed.py [section ...] [--a9a path]
+
+It stops with an error if a peer does not reach the same objective.
+"""
+
+import argparse
+import os
+import platform
+import re
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from contenders import (
+    Task,
+    general,
+    numba_loop,
+    optax_loop,
+    ours,
+    recording_optax_loop,
+    scikit_learn,
+)
+from limits import least_nanoseconds
+from sparse_epoch import sparse
+from timing import Timing, in_fresh_process, print_table, ratio, require_same_objective, timed
+
+import sgdjax as sj
+from sgdjax.threads import core_count
+
+SMALL = Task(569, 30, 512, 20_000)
+LONG = Task(32_561, 123, 256, 50_000)
+WIDE = Task(5_000, 784, 256, 10_000)
+# Over the optax loop and the numba loop, and the general path over the optax loop.
+TARGETS = {SMALL: (20, 3, 3), LONG: (10, 3, 1), WIDE: (5, 1, 1)}
+TASK = "Rows × features, seeds, steps"
+
+
+def measure(contender: Any, task: Task) -> Timing:
+    with jax.enable_x64(task.dtype == "float64"):
+        return timed(contender(task))
+
+
+def race(task: Task, *contenders: Any, fresh: bool = False) -> list[Timing]:
+    """The first contender is ours, whose seeds set the standard for the objective."""
+    timings = [
+        in_fresh_process(measure, each, task) if fresh else measure(each, task)
+        for each in contenders
+    ]
+    standard = timings[0].result if task.seeds > 15 else ours(task.but(seeds=16))()
+    for contender, timing in zip(contenders, timings, strict=True):
+        require_same_objective(f"{contender.__name__} on {task}", standard, timing.result)
+    return timings
+
+
+def per_step(task: Task, *timings: Timing) -> list[str]:
+    return [f"{task.nanoseconds(timing.median):,.1f}" for timing in timings]
+
+
+def rows() -> None:
+    names = ["fused", "general", "optax", "numba"]
+    found = {
+        task: race(task, ours, general, optax_loop, numba_loop, fresh=True) for task in TARGETS
+    }
+    lines, costs = [], []
+    for task, timings in found.items():
+        fused, plain, optax, numba = (timing.median for timing in timings)
+        pairs = ((optax, fused), (numba, fused), (optax, plain))
+        ratios = [ratio(*pair, target) for pair, target in zip(pairs, TARGETS[task], strict=True)]
+        lines.append([task, *per_step(task, *timings), *ratios])
+        costs.append([task, *(f"{t.warm_up:.1f} s, {t.peak_bytes / 1e6:.0f} MB" for t in timings)])
+    header = [TASK, *names, "fused over optax", "fused over numba", "general over optax"]
+    print_table("The whole call, in ns a seed-step", header, lines)
+    print_table("Compilation with an empty cache, and peak memory", [TASK, *names], costs)
+
+
+def _against_peers(task: Task) -> list[Any]:
+    fused, optax, numba = race(task, ours, optax_loop, numba_loop)
+    ratios = [ratio(peer.median, fused.median) for peer in (optax, numba)]
+    return [task, *per_step(task, fused, optax, numba), *ratios]
+
+
+def shapes() -> None:
+    tasks = [
+        Task(569, 3, 512, 10_000),
+        Task(569, 33, 513, 10_000),
+        Task(2_000, 65, 100, 40_000),
+        Task(10_000, 129, 257, 12_000),
+        Task(5_000, 301, 17, 100_000),
+        Task(1_000, 4_097, 67, 5_000),
+        SMALL.but(dtype="float64", steps=10_000),
+        WIDE.but(dtype="float64", steps=3_000),
+        SMALL.but(batch=32, steps=1_000),
+        LONG.but(batch=32, steps=1_000),
+    ]
+    header = [TASK, "fused", "optax", "numba", "Over optax", "Over numba"]
+    print_table(
+        "Odd shapes, float64 and batches, in ns a seed-step", header, map(_against_peers, tasks)
+    )
+
+
+def one_seed() -> None:
+    def line(task: Task) -> list[Any]:
+        task = task.but(seeds=1, steps=task.rows * (400_000 // task.rows))
+        return [task, *per_step(task, *race(task, ours, optax_loop, numba_loop, scikit_learn))]
+
+    header = [TASK, "fused", "optax", "numba", "scikit-learn"]
+    print_table("One seed, in ns a step", header, map(line, TARGETS))
+
+
+def limits() -> None:
+    def line(task: Task) -> list[Any]:
+        spent, least = task.nanoseconds(measure(ours, task).median), least_nanoseconds(task)
+        return [task, *(f"{each:.1f}" for each in (spent, *least)), ratio(spent, max(least))]
+
+    tasks = [*TARGETS, SMALL.but(dtype="float64"), WIDE.but(dtype="float64")]
+    tasks += [task.but(batch=32, steps=1_000) for task in (SMALL, LONG)]
+    tasks += [task.but(seeds=1, steps=10**6) for task in (SMALL, WIDE)]
+    header = [TASK, "fused", "Arithmetic alone", "Reading alone", "Over the limit"]
+    print_table("Distance from the machine's limit, in ns a seed-step", header, map(line, tasks))
+
+
+def any_method() -> None:
+    def line(task: Task) -> list[Any]:
+        plain, optax = race(task, general, optax_loop)
+        return [task, *per_step(task, plain, optax), ratio(optax.median, plain.median, 1)]
+
+    tasks = [
+        SMALL.but(adam=True, steps=5_000),
+        LONG.but(adam=True, steps=8_000),
+        WIDE.but(adam=True, steps=3_000),
+        LONG.but(adam=True, batch=32, steps=1_000),
+        SMALL.but(adam=True, hidden=32, seeds=256, steps=2_000),
+        SMALL.but(adam=True, hidden=32, seeds=256, steps=500, batch=32),
+        WIDE.but(adam=True, hidden=64, seeds=16, steps=500, batch=32),
+    ]
+    header = [TASK, "general", "optax", "Over optax"]
+    print_table("The general path, in ns a seed-step", header, map(line, tasks))
+
+
+def _a9a_study(path: Path, is_ours: bool) -> Timing:
+    data, l2, step_size = sj.load_data(path), 1e-4, 0.01
+    problem = sj.Logistic(data.features, data.targets, l2=l2)
+    options = {"key": jax.random.key(0), "steps": 10 * problem.num_examples, "progress": False}
+    if is_ours:
+        return timed(lambda: sj.monte_carlo(problem, sj.SGD(step_size), **options)["gap"][:, -1])
+    at = sj.monte_carlo(problem, sj.SGD(step_size), seeds=1, **options).steps
+    examples = (data.features.toarray().astype(np.float32), np.asarray(problem.targets))
+    return timed(recording_optax_loop(examples, l2, step_size, 256, at, sj.optimum(problem)))
+
+
+def study(path: Path) -> None:
+    if not path.is_file():
+        print(f"\nThe a9a study was not run: {path} does not exist; pass --a9a.")
+        return
+    found = [in_fresh_process(_a9a_study, path, is_ours) for is_ours in (True, False)]
+    require_same_objective("the optax loop on a9a", found[0].result, found[1].result)
+    lines = [
+        [
+            name,
+            f"{t.median:.2f}",
+            f"{t.first:.2f}",
+            f"{t.peak_bytes / 1e6:.0f}",
+            f"{t.result.mean():.5f}",
+        ]
+        for name, t in zip(("sgdjax", "optax loop"), found, strict=True)
+    ]
+    ratios = [ratio(found[1].median, found[0].median, 5), ratio(found[1].first, found[0].first)]
+    print_table(
+        "a9a, 256 seeds, 10 epochs, the default metrics and recorded steps",
+        ["", "Later calls, s", "First call, s", "Peak memory, MB", "Last mean gap"],
+        [*lines, ["Speed-up", *ratios, "", ""]],
+    )
+
+
+def _seconds_to_stop(contender: Any, task: Task) -> float:
+    contender(task)()
+    run, delay = contender(task.but(steps=10**9)), 2.0
+    began = time.perf_counter()
+    threading.Timer(delay, os.kill, (os.getpid(), signal.SIGINT)).start()
+    try:
+        run()
+    except KeyboardInterrupt:
+        return time.perf_counter() - began - delay
+    raise SystemExit("the study ended before Ctrl-C.")
+
+
+def growth() -> None:
+    def lines() -> Iterator[list[Any]]:
+        for name, contender, task in (
+            ("fused", ours, SMALL),
+            ("general", general, SMALL.but(steps=5_000)),
+        ):
+            tasks = (task, task.but(seeds=10 * task.seeds), task.but(steps=10 * task.steps))
+            found = [in_fresh_process(measure, contender, each) for each in tasks]
+            cells = [f"{t.median:.3f} s, {t.peak_bytes / 1e6:.0f} MB" for t in found]
+            yield [f"{name}: {task}", *cells, f"{_seconds_to_stop(contender, task):.2f} s"]
+
+    header = [TASK, "As given", "10× the seeds", "10× the steps", "Ctrl-C stops it in"]
+    print_table("Growth", header, lines())
+
+
+def machine() -> str:
+    names = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    packages = ("jax", "optax", "llvmlite", "numba", "scikit-learn")
+    return (
+        f"{core_count()} cores of {names[0] if names else platform.machine()}; "
+        f"Python {platform.python_version()}, "
+        + ", ".join(f"{name} {version(name)}" for name in packages)
+    )
+
+
+def main() -> None:
+    sections = {each.__name__: each for each in (rows, shapes, one_seed, limits, any_method)}
+    sections |= {"study": lambda: study(options.a9a), "sparse": sparse, "growth": growth}
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("sections", nargs="*", help=f"any of {', '.join(sections)}; default: all")
+    parser.add_argument(
+        "--a9a", type=Path, default=Path(os.environ.get("SGDJAX_DATA", "."), "a9a.bz2")
+    )
+    options = parser.parse_args()
+    if unknown := set(options.sections) - set(sections):
+        parser.error(f"unknown section {unknown.pop()!r}; choose from {', '.join(sections)}")
+    print(f"{machine()}.")
+    for name in options.sections or sections:
+        sections[name]()
+
+
+if __name__ == "__main__":
+    os.environ["JAX_PLATFORMS"] = "cpu"
+    jax.config.update("jax_platforms", "cpu")
+    main()
