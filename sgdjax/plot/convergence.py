@@ -40,7 +40,8 @@ def _draw_study(ax: Any, study: Study, metric: str, paths: int, color: Any) -> A
 
 
 def _bound_label(verdict: Verdict, top: float) -> str:
-    remarks = [f"{verdict.ratio:.3g}× the mean at the end"]
+    ratio = verdict.ratio or 0
+    remarks = [f"ends {ratio:{',.0f' if 100 <= ratio < 1e6 else '.2g'}}× the mean"]
     remarks += ["vacuous"] * verdict.vacuous + [VIOLATED] * (verdict.status == VIOLATED)
     remarks += ["above the plot"] * bool(verdict.bound[verdict.steps > 0].min(initial=np.inf) > top)
     return f"{verdict.name} bound ({', '.join(remarks)})"
@@ -104,7 +105,9 @@ def convergence(
     ax.set_xscale("symlog", linthresh=1, linscale=0.3)
     ax.set_autoscaley_on(False)
     if not (mean < 0).any():
-        low, high = _limits(mean, [each.bound for each in bounds])
+        predicted = report.predictions if isinstance(report, Report) and metric == "gap" else ()
+        ends = [max(each(study.steps[-1]), mean[-1] / 30) for each in predicted]
+        low, high = _limits(np.append(mean, ends), [each.bound for each in bounds])
         if earlier is not None:
             low, high = min(low, earlier[0]), max(high, earlier[1])
         ax.set_ylim(10**low, 10**high)
@@ -119,5 +122,5 @@ def convergence(
     )
     ax.set(xlabel="step $k$", ylabel=_LABELS.get(metric) or plain(metric))
     ax.grid(alpha=0.25)
-    ax.legend(fontsize="small", loc="best")
+    ax.legend(fontsize="small", loc="lower left" if mean[-1] < mean[0] / 10 else "best")
     return ax
