@@ -15,13 +15,14 @@ from timing import in_fresh_process, memory, print_table, ratio, reset_peak, tim
 
 import sgdjax as sj
 
-_L2, _FIRST_GAIN, _EPOCHS = 1e-5, 1.0, 2
+_L2, _EPOCHS = 1e-5, 2
+_FIRST_GAIN = _L2**-0.25  # that of SGDClassifier's default schedule, which is Bottou's
 
 
 def _ours(matrix: Any, labels: np.ndarray, averaged: bool, shuffled: bool) -> Any:
     problem = sj.Logistic(matrix, labels, l2=_L2)
     sampler = sj.Reshuffle(1) if shuffled else sj.Cyclic(1)
-    method = sj.SGD(lambda step: _FIRST_GAIN / (step + 1.0) ** 0.1, sampler=sampler)
+    method = sj.SGD(sj.schedules.bottou(_FIRST_GAIN, _L2), sampler=sampler)
     options = {"key": jax.random.key(0), "steps": _EPOCHS * len(labels), "seeds": 1}
     options |= {"at": [options["steps"]], "progress": False}
     method = sj.Averaged(method, start=1) if averaged else method
@@ -35,9 +36,6 @@ def _theirs(matrix: Any, labels: np.ndarray, averaged: bool, shuffled: bool) -> 
         "log_loss",
         alpha=_L2,
         fit_intercept=False,
-        learning_rate="invscaling",
-        eta0=_FIRST_GAIN,
-        power_t=0.1,
         average=averaged,
         shuffle=shuffled,
         max_iter=_EPOCHS,

@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from ..precision import notes
-from ..problems.host import HostLinear
-from ..problems.rows import is_sparse
+from ..precision import notes, to_host
+from ..problems.host import on_host
+from ..problems.linear import Linear
+from ..problems.rows import SparseRows
 from ..threads import core_count
 from . import elementwise as xp
 from .compiler import Kernel, aligned_zeros, cached
@@ -83,42 +84,55 @@ class _Writer:
 
 
 @cached
-def _kernel(code: LossCode, lanes: int, is_sparse: bool, with_gradient: bool) -> Kernel:
+def _kernel(
+    code: LossCode, lanes: int, stored: np.dtype, is_sparse: bool, with_gradient: bool
+) -> Kernel:
     def write_team(program: Program, team: Value) -> None:
         loss = code.read(program.loss_numbers, np.float64)
         first, last = ((team + end) * program.vectors // program.teams for end in range(2))
         with program.loop(0, program.length, _BLOCK) as block, program.loop(first, last) as vector:
             _Writer(program, vector, lanes, is_sparse).write(block, loss, with_gradient)
 
-    floats = ("values", "targets", "shares", "loss_numbers", "x", "gradients", "losses")
-    arguments: dict[str, Any] = dict.fromkeys(floats, np.float64)
+    floats = ("targets", "shares", "loss_numbers", "x", "gradients", "losses")
+    arguments: dict[str, Any] = dict.fromkeys(floats, np.float64) | {"values": stored}
     arguments |= dict.fromkeys(("starts", "columns"), np.uint32)
     arguments |= dict.fromkeys(("length", "width", "vectors", "teams"), int)
     return Kernel(arguments, write_team)
 
 
-def _matrix_arguments(host: HostLinear) -> dict[str, np.ndarray]:
-    matrix, nothing = host.matrix, np.zeros(0, np.uint32)
-    if is_sparse(matrix):
-        values, columns, starts = matrix.data, matrix.indices, matrix.indptr
-    elif np.count_nonzero(matrix) < min(_SPARSE_BELOW * matrix.size, 2**31):
-        rows, columns = np.nonzero(matrix)
-        values, starts = matrix[rows, columns], np.searchsorted(rows, np.arange(host.length + 1))
+def _data_arguments(problem: Linear) -> dict[str, np.ndarray]:
+    rows, length = problem.rows, problem.num_examples
+    columns: Any = ()
+    starts: Any = ()
+    if isinstance(rows, SparseRows):
+        # Widened inside the kernel, since a float64 copy would be as large as the whole matrix.
+        values = np.asarray(notes(rows.values).get("original", rows.values))
+        values = values if values.dtype == np.float32 else values.astype(np.float64, copy=False)
+        columns, starts = rows.columns, rows.starts
     else:
-        return {"values": np.ascontiguousarray(matrix), "columns": nothing, "starts": nothing}
-    columns, starts = (
-        np.ascontiguousarray(part, np.int32).view(np.uint32) for part in (columns, starts)
-    )
-    return {"values": values, "columns": columns, "starts": starts}
+        values = on_host(problem).matrix
+        if np.count_nonzero(values) < min(_SPARSE_BELOW * values.size, 2**31):
+            owners, columns = np.nonzero(values)
+            values, starts = values[owners, columns], np.searchsorted(owners, np.arange(length + 1))
+    weights = np.ones(length) if problem.weights is None else to_host(problem.weights)
+    return {
+        "values": np.ascontiguousarray(values),
+        "columns": np.ascontiguousarray(columns, np.int32).view(np.uint32),
+        "starts": np.ascontiguousarray(starts, np.int32).view(np.uint32),
+        "targets": np.ascontiguousarray(to_host(problem.targets)),
+        "shares": weights / length,
+        "loss_numbers": loss_numbers(problem.loss),
+    }
 
 
 def losses_and_gradients(
-    host: HostLinear, x: np.ndarray, with_gradient: bool
+    problem: Linear, x: np.ndarray, with_gradient: bool
 ) -> tuple[np.ndarray, np.ndarray]:
     """For each row of x, the mean loss and (if asked, else zeros) its gradient. No penalties."""
-    cache = notes(host)
-    if "matrix" not in cache:
-        cache["matrix"] = _matrix_arguments(host)
+    cache = notes(problem)
+    if "evaluation" not in cache:
+        cache["evaluation"] = _data_arguments(problem)
+    data = cache["evaluation"]
     seeds, width = x.shape
     lanes = min(16, power_of_two_above(-(-seeds // core_count())))
     items = -(-seeds // lanes)
@@ -128,19 +142,17 @@ def losses_and_gradients(
     # A team of vectors makes one pass over the data, and is small enough to stay in the cache.
     fitting = max(_TEAM_BYTES // (16 * width * lanes), 1)
     teams = min(-(-items // (fitting * core_count())) * core_count(), items)
-    _kernel(LossCode.of(host.loss), lanes, len(cache["matrix"]["starts"]) > 0, with_gradient)(
+    layout = (data["values"].dtype, len(data["starts"]) > 0)
+    _kernel(LossCode.of(problem.loss), lanes, *layout, with_gradient)(
         teams,
-        seeds * (cache["matrix"]["values"].size + 64 * host.length),
-        targets=np.ascontiguousarray(host.targets),
-        shares=host.shares,
-        loss_numbers=loss_numbers(host.loss),
+        seeds * (data["values"].size + 64 * problem.num_examples),
         x=interleaved,
         gradients=gradients,
         losses=losses,
-        length=host.length,
+        length=problem.num_examples,
         width=width,
         vectors=items,
         teams=teams,
-        **cache["matrix"],
+        **data,
     )
     return losses[:seeds], gradients.transpose(0, 2, 1).reshape(-1, width)[:seeds]

@@ -11,6 +11,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from .. import hashing
+from ..compilation import safe_jit
 from ..loop import State, initial_state
 from ..methods.base import Method
 from ..problems.base import Frozen, Problem
@@ -50,7 +51,7 @@ def chunked(tree: PyTree, size: int) -> list[PyTree]:
     return [jax.tree.map(lambda leaf, chosen=chosen: leaf[chosen], tree) for chosen in indices]
 
 
-@jax.jit
+@safe_jit()
 def initial_states(problem: Problem, method: Method, start: Sealed, key: Any, seeds: Any) -> State:
     def one(seed: jax.Array) -> State:
         words = hashing.key_words(jax.random.fold_in(key, seed))

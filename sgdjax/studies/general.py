@@ -8,6 +8,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from .. import trees
+from ..compilation import safe_jit
 from ..loop import State, step_on_rows
 from ..methods.base import Method
 from ..problems.base import Problem
@@ -53,7 +54,7 @@ def advance_seeds(
 
 
 # XLA stops at 256-bit vectors unless told, even on CPUs that have wider ones.
-@jax.jit(static_argnums=0, compiler_options={"xla_cpu_prefer_vector_width": 512})
+@safe_jit(static_argnums=0, compiler_options={"xla_cpu_prefer_vector_width": 512})
 def _advance(mesh: Mesh | None, *arguments: Any) -> tuple[State, PyTree]:
     inputs = (SHARED, SHARED, *_LAYOUT, BY_SEED, SHARED)
     return over_seeds(advance_seeds, mesh, inputs, _LAYOUT)(*arguments)

@@ -6,6 +6,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from ..compilation import safe_jit
 from ..kernels.choice import has_compiled_loss
 from ..metrics import BUILT_IN, RUNNING_GRADIENT, Metrics
 from ..precision import float64_on_host
@@ -22,12 +23,11 @@ _WORKING_BYTES = 2**27
 
 
 def _losses_and_gradients(problem: Linear, x: np.ndarray, with_gradient: bool) -> tuple[Any, Any]:
-    host = on_host(problem)
     if has_compiled_loss(problem):
         from ..kernels.evaluate import losses_and_gradients
 
-        return losses_and_gradients(host, x, with_gradient)
-    losses, gradients = np.zeros(len(x)), np.zeros_like(x)
+        return losses_and_gradients(problem, x, with_gradient)
+    host, losses, gradients = on_host(problem), np.zeros(len(x)), np.zeros_like(x)
     for seed, own in enumerate(x):
         scores = host.matrix @ own
         losses[seed] = host.shares @ host.loss.value(np, scores, host.targets)
@@ -42,21 +42,24 @@ def _is_small_quadratic(host: HostLinear) -> bool:
 
 
 def _measure_linear(problem: Linear, x: np.ndarray, names: list[str]) -> dict[str, np.ndarray]:
-    host, x = on_host(problem), np.asarray(x, np.float64)
-    axes, found = tuple(range(1, x.ndim)), {}
-    best = linear_optimum(host) if {"gap", "distance_sq"} & set(names) else None
+    x, axes, found = np.asarray(x, np.float64), tuple(range(1, x.ndim)), {}
+    best = linear_optimum(on_host(problem)) if {"gap", "distance_sq"} & set(names) else None
     if best is not None:
         found["distance_sq"] = np.sum((x - best.x) ** 2, axis=axes)
-    if best is not None and _is_small_quadratic(host):
-        gradients = np.einsum("si,ij->sj", x - best.x, host.quadratic_hessian, optimize=True)
+    if names == ["distance_sq"]:
+        return found
+    if best is not None and _is_small_quadratic(on_host(problem)):
+        hessian = on_host(problem).quadratic_hessian
+        gradients = np.einsum("si,ij->sj", x - best.x, hessian, optimize=True)
         found["gap"] = np.maximum(np.sum((x - best.x) * gradients, axis=1) / 2, 0)
         found["objective"] = best.value + found["gap"]
     else:
         with_gradient = any(name.endswith("grad_norm_sq") for name in names)
         losses, gradients = _losses_and_gradients(problem, x, with_gradient)
-        penalised = x * host.mask.reshape(-1, *[1] * (x.ndim - 2))
-        penalty = np.sum(host.l2 / 2 * penalised**2 + host.l1 * np.abs(penalised), axis=axes)
-        gradients = gradients + host.l2 * penalised
+        l2, l1, penalised = float(problem.l2), float(problem.l1), x.copy()
+        penalised[:, x.shape[1] - problem.intercept :] = 0
+        gradients = gradients + l2 * penalised
+        penalty = np.sum(l2 / 2 * penalised**2 + l1 * np.abs(penalised), axis=axes)
         found["objective"] = losses + penalty
         if best is not None:
             found["gap"] = np.maximum(found["objective"] - best.value, 0)
@@ -71,7 +74,7 @@ def _measure_seeds(problem: Problem, metrics: Metrics, moving: PyTree, context: 
     return jax.lax.map(lambda own: metrics(problem, *own), (moving, context), batch_size=size)
 
 
-@jax.jit(static_argnums=0)
+@safe_jit(static_argnums=0)
 def _measure_piece(mesh: Mesh | None, *arguments: Any) -> Any:
     return over_seeds(_measure_seeds, mesh, (SHARED, SHARED, BY_SEED, BY_SEED), BY_SEED)(*arguments)
 
