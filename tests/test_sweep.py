@@ -132,6 +132,7 @@ def test_a_budget_of_gradients_gives_each_batch_size_its_own_steps():
         ({"grid": [0.1, np.nan]}, "NaN"),
         ({"grid": [0.1, -1]}, "step_size=-1 is out of range"),
         ({"grid": range(10**12)}, "above the limit"),
+        ({"grid": [0.1] * 50, "seeds": 10**7}, "50 studies .* GB.*SGDJAX_MEMORY_GB"),
         ({"make_method": sj.SGD(0.1)}, "not a factory"),
         ({"make_method": optax.adam(0.1)}, "not a factory"),
         ({"make_method": lambda step: step}, "not a method"),

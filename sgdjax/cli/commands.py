@@ -17,6 +17,8 @@ from ..plot.convergence import convergence as plot_convergence
 from ..settings import count
 from ..studies.budget import Budget, checked_budget
 from ..studies.compare import compare
+from ..studies.fingerprints import state_outline
+from ..studies.memory import require_memory
 from ..studies.monte_carlo import MAX_SEEDS, monte_carlo
 from ..studies.study import Study
 from . import methods
@@ -44,6 +46,16 @@ def _budget(options: argparse.Namespace, task: Task) -> Budget:
     return checked_budget(None, math.ceil(min(options.epochs * rows, 2**53)))
 
 
+def _require_room(options: argparse.Namespace, task: Task, names: list[str]) -> None:
+    """On wide data the constants and the optimum take long, so this comes before them."""
+    problem = task.problem
+    for name in set(names) & set(methods.SELF_SCALING):
+        state_outline(problem, methods.factory(name, options, problem, "constant")(), None)
+    needed = 2 * options.seeds * math.prod(problem.shape) * problem.dtype.itemsize
+    subject = f"--seeds {options.seeds:,} with {problem.num_features:,} features"
+    require_memory(needed, subject, "use fewer seeds, renumber the features")
+
+
 def _tested(
     options: argparse.Namespace, task: Task, studies: dict[str, Study], outputs: Outputs
 ) -> list[dict[str, Any]] | None:
@@ -58,6 +70,7 @@ def run_study(options: argparse.Namespace) -> int:
     outputs, run = Outputs(options), _run_options(options)
     task = load_task(options)
     problem = task.problem
+    _require_room(options, task, [options.method])
     method, origin = methods.chosen_method(options, problem, run["key"])
     task = dataclasses.replace(task, notes=[*task.notes, *filter(None, [origin])])
     plan = _budget(options, task).plan(problem, method, None)
@@ -91,8 +104,10 @@ def run_compare(options: argparse.Namespace) -> int:
         raise ValueError(
             f"--methods {','.join(labels)!r} must list two or more, each once; try sgd,adam."
         )
-    methods.refuse_unread_flags(options, (name for _, name, _ in options.methods))
+    names = [name for _, name, _ in options.methods]
+    methods.refuse_unread_flags(options, names)
     task = load_task(options)
+    _require_room(options, task, names)
     entries: dict[str, Any] = {}
     grids = {}
     for label, name, step in options.methods:

@@ -17,6 +17,7 @@ from ..methods.special import SplitLasso
 from ..methods.variance_reduced import SAGA, SVRG
 from ..problems.constants import constants
 from ..problems.host import on_host
+from ..problems.learners import Perceptron
 from ..problems.linear import Linear
 from ..sampling import Cyclic, Reshuffle, Sampler, WithoutReplacement, WithReplacement
 from ..studies.gains import first_gain
@@ -115,7 +116,7 @@ def factory(
 
 
 def _step_cap(name: str, options: argparse.Namespace, problem: Linear) -> tuple[float, str]:
-    """The largest step that the method's theorems allow, and its formula. 0 without smoothness."""
+    """The largest step that the method's theorems allow, and its formula; 0 if it has none."""
     known = constants(problem)
     if not 0 < known.max_smoothness < np.inf:
         return 0, ""
@@ -123,13 +124,12 @@ def _step_cap(name: str, options: argparse.Namespace, problem: Linear) -> tuple[
         return 1 / known.smoothness, "1/L"
     if name in ("saga", "svrg"):
         return 1 / (6 * known.max_smoothness), "1/(6 L_max)"
-    if name not in ("sgd", "asgd") or options.momentum:
+    is_covered = name == "sgd" or (name == "asgd" and options.schedule == "constant")
+    if not is_covered or options.momentum or options.sampler in ("reshuffle", "cyclic"):
         return 0, ""
-    size = options.batch_size or 1
-    if size == 1:
-        return 1 / (2 * known.max_smoothness), "1/(2 L_max)"
+    size, times = options.batch_size or 1, 2 if name == "sgd" else 4
     smoothness = known.max_smoothness / size + (1 - 1 / size) * known.smoothness
-    return 1 / (2 * smoothness), "1/(2 L_batch)"
+    return 1 / (times * smoothness), f"1/({times} L_{'max' if size == 1 else 'batch'})"
 
 
 def _mean_norm_sq(problem: Linear) -> float:
@@ -163,6 +163,13 @@ def _accepted(make_method: Callable[..., Method], problem: Linear, steps: Any) -
     return found
 
 
+def _candidates(name: str, problem: Linear) -> np.ndarray:
+    """Where x = 0 is nearly best on the subsample, the least one wins, so it must still move x."""
+    largest = float(np.max(on_host(problem).row_norms_sq) + problem.l2) or 1.0
+    unit = 1 / largest if name in _CLASSES else 1 / np.sqrt(largest)
+    return 2.0 ** (np.floor(np.log2(unit)) + np.arange(-8, 32))
+
+
 def chosen_method(options: argparse.Namespace, problem: Linear, key: Any) -> tuple[Method, str]:
     """The method of `sgdjax study`, and a sentence on where its step came from."""
     name, given = options.method, options.step_size
@@ -170,18 +177,25 @@ def chosen_method(options: argparse.Namespace, problem: Linear, key: Any) -> tup
     make_method = factory(name, options, problem, options.schedule or schedule_for(given))
     if given is not None or name in SELF_SCALING:
         return make_method(given), ""
+    if isinstance(problem, Perceptron):
+        # Its objective is least at x = 0, so a trial would pick the smallest step.
+        gain = 1 / (_mean_norm_sq(problem) + 32 * float(problem.l2))
+        return make_method(gain), f"The first step, {gain:.3g}, follows from the size of the rows."
     cap, formula = _step_cap(name, options, problem)
     if name in ("gd", "saga", "svrg") and cap:
-        return make_method(cap), f"The step is {formula} = {cap:.3g}, so that the theorems apply."
+        return make_method(cap), f"The step is {formula} = {cap:.3g}, as its theorems ask."
     if name == "gd":
         raise ValueError("gd has no default step on a loss that is not smooth; pass --step-size.")
     constant = factory(name, options, problem, "constant")
-    candidates = _accepted(constant, problem, 2.0 ** np.arange(-40, 17))
+    candidates = _accepted(constant, problem, _candidates(name, problem))
     gain = first_gain(problem, key=key, make_method=constant, candidates=candidates)
     told = f"A trial on a subsample suggests a first step of {gain:.3g}"
     if 0 < cap < gain:
         told += f", capped here at {formula} = {cap:.3g} so that the theorems apply"
-    return make_method(min(gain, cap or gain)), f"{told}; --step-size sets another."
+    told += "; --step-size sets another."
+    if name == "sgd" and cap and options.schedule is None:
+        told += " The theorems for a fixed step need --schedule constant."
+    return make_method(min(gain, cap or gain)), told
 
 
 def schedule_for(given_step: float | None) -> str:

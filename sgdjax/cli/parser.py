@@ -12,7 +12,7 @@ from ..data.builtin import NAMES
 from .methods import METHODS, SAMPLERS
 from .problems import CONSTANTS, LOSSES
 
-DEFAULT_PLOT = "sgdjax-{}.png"
+_IN_WORDS = {"source": "", "like": "the training data", "gradients": "--epochs × rows = "}
 
 
 def _number(wanted: str, accepts: Callable[[float], bool], kind: type = float) -> Any:
@@ -30,7 +30,7 @@ def _number(wanted: str, accepts: Callable[[float], bool], kind: type = float) -
 
 _positive = _number("a positive number", lambda value: value > 0)
 _nonnegative = _number("zero or a positive number", lambda value: value >= 0)
-_count = _number("a whole number from 1", lambda value: value >= 1, int)
+_count = _number("a whole number from 1 to 2,147,483,647", lambda value: 1 <= value < 2**31, int)
 _index = _number("a whole number from 0 to 2,147,483,647", lambda value: 0 <= value < 2**31, int)
 
 
@@ -138,7 +138,7 @@ def _add_run(parser: argparse.ArgumentParser, seeds: int) -> Callable[..., Any]:
 def _add_output(parser: argparse.ArgumentParser, command: str) -> Callable[..., Any]:
     group = parser.add_argument_group("output")
     add, plot = group.add_argument, group.add_mutually_exclusive_group().add_argument
-    default = DEFAULT_PLOT.format(command)
+    default = f"sgdjax-{command}.png"
     plot("--plot", default=default, metavar="PATH", help=f"PNG, SVG or PDF (default: {default})")
     plot("--no-plot", dest="plot", action="store_const", const=None, help="write no plot")
     add("--html", metavar="PATH", help="write the tables and the plot as one page")
@@ -213,15 +213,14 @@ def in_flags(message: str, options: argparse.Namespace) -> str:
 
     def respelt(found: re.Match[str]) -> str:
         name, value = found["name"], found["value"]
-        if name == "source":
-            return ""
-        if name == "like":
-            return "the training data"
+        if name in _IN_WORDS:
+            return _IN_WORDS[name]
         if name not in vars(options):
             return found[0]
         flag = f"--{'no-' * (value == 'False')}{name.replace('_', '-')}"
         return flag if value is not None else f"{flag} "
 
-    # Quoted text is the user's own, and is passed over.
+    # Quoted text is the user's own and a call is a printed object, so both are passed over.
+    kept = r"(?<!\w)'[^']*'|\w\((?:[^()]|\((?:[^()]|\([^()]*\))*\))*\)"
     keyword = r"\b(?P<name>\w+)=(?P<value>True|False|\[\.\.\.\]|(?=[\s,.;:]))?"
-    return re.sub(rf"(?<!\w)'[^']*'|{keyword}", respelt, message)
+    return re.sub(f"{kept}|{keyword}", respelt, message)

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from ..compilation import safe_jit
 from ..data import load_data
 from ..data.builtin import NAMES
 from ..problems import learners
@@ -129,7 +130,7 @@ class Task:
         return Table(columns, rows, f"On the test file {source}", [note])
 
 
-@jax.jit
+@safe_jit()
 def _on_test(test: Linear, x: jax.Array) -> tuple[jax.Array, jax.Array]:
     return jax.lax.map(lambda own: (test.error(own), test.risk(own)), x)
 
@@ -150,6 +151,11 @@ def load_task(options: argparse.Namespace) -> Task:
         notes.append(f"The loss is {loss}, since {reason}; --loss picks another.")
     if options.standardize is None and not standardize and _has_uneven_scales(data.features):
         notes.append("The features differ over 100-fold in size; --standardize will speed SGD up.")
+    if loss in ("least-squares", "huber") and data.targets.dtype.kind not in "biuf":
+        raise ValueError(
+            f"--loss {loss} needs numbers, but the targets are labels such as "
+            f"{data.targets.tolist()[0]!r}; use softmax, or another --target."
+        )
     l2 = options.l2 if options.l2 is not None else 0.0 if options.l1 else 0.01
     settings = {"l2": l2, "l1": options.l1, "intercept": options.intercept}
     if options.threshold is not None:
@@ -157,12 +163,18 @@ def load_task(options: argparse.Namespace) -> Task:
             raise ValueError(f"--threshold does not apply to {loss}; add --loss huber.")
         settings["threshold"] = options.threshold
     problem, test = LOSSES[loss](data.features, data.targets, **settings), None
+    is_regression = problem.classes is None and not options.intercept
+    if is_regression and standardize and abs(data.targets.mean()) > data.targets.std():
+        notes.append("Centred features cannot fit the mean of the targets; --intercept can.")
     if options.test is not None:
         if data._recipe.kind == "table":
             # Positions would pick other columns from a test table that is in another order.
             reading |= {"target": None, "columns": None}
-        held_out = load_data(options.test, like=data, **reading)
-        test = problem.with_data(held_out.features, held_out.targets)
+        try:
+            held_out = load_data(options.test, like=data, **reading)
+            test = problem.with_data(held_out.features, held_out.targets)
+        except ValueError as error:
+            raise ValueError(f"in the test file, {error}") from None
     stated = dict(vars(options).get("constants") or ())
     if stated:
         notes.append(f"Taken from --constants, not from the data: {', '.join(stated)}.")

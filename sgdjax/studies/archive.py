@@ -125,5 +125,5 @@ def reading(name: str, path: PathLike) -> Iterator[Archive]:
         except Exception as error:
             raise Unusable(
                 f"{name}={str(path)!r} is damaged or is not a saved study ({error}). It was left "
-                "untouched; use another path, or delete it and run the study again."
+                "untouched; check the path, or run the study again under another name."
             ) from error

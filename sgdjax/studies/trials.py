@@ -8,12 +8,15 @@ import numpy as np
 
 from ..loop import example_start
 from ..methods.base import Method
-from ..metrics import resolve_metrics
+from ..metrics import recorded_steps, resolve_metrics
 from ..precision import is_tracing
 from ..problems.base import Problem
+from ..settings import count
 from ..trees import PyTree
 from .budget import Budget
-from .monte_carlo import monte_carlo
+from .fingerprints import state_outline
+from .memory import bytes_of, require_memory
+from .monte_carlo import MAX_SEEDS, monte_carlo
 from .study import Study
 
 _QUIET_SECONDS = 2.0
@@ -47,10 +50,19 @@ class Trials:
             raise ValueError("metrics is empty, but its first entry ranks the methods; name one.")
         return names[0], self.metrics
 
+    def _require_memory(self, methods: Sequence[Method], plans: list[dict[str, Any]]) -> None:
+        """Every study is kept, with its iterates and at least one metric."""
+        seeds = count("seeds", self.options["seeds"], maximum=MAX_SEEDS)
+        iterate = bytes_of(state_outline(self.problem, methods[0], self.x0).moving)
+        needed = len(methods) * seeds * (iterate + 8 * len(recorded_steps(**plans[0])))
+        subject = f"{len(methods):,} studies of seeds={seeds:,}"
+        require_memory(needed, subject, "use fewer settings, seeds or steps in `at`")
+
     def run(self, methods: Sequence[Method], label: str) -> tuple[str, list[Study]]:
         from tqdm import tqdm
 
         plans = [self.budget.plan(self.problem, method, self.at) for method in methods]
+        self._require_memory(methods, plans)
         (metric, metrics), studies = self.scored(), []
         quiet = {"delay": _QUIET_SECONDS, "leave": False, "disable": not self.options["progress"]}
         with tqdm(desc=label, total=len(methods), unit="study", **quiet) as bar:
