@@ -1,6 +1,10 @@
 import os
 from pathlib import Path
 
+# Idle BLAS threads spin, which starves the other test workers. Set before NumPy loads.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+os.environ.setdefault("MPLBACKEND", "Agg")
+
 import jax
 import pytest
 from hypothesis import settings

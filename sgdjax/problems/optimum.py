@@ -20,7 +20,8 @@ from .solver import solve
 
 def in_float64(tree: PyTree) -> PyTree:
     """The tree with its arrays as the user gave them, for use inside `float64_on_host`."""
-    return jax.tree.map(lambda leaf: to_host(leaf) if eqx.is_array(leaf) else leaf, tree)
+    # Views, because JAX remembers by identity how it rounded an array under the other x64 flag.
+    return jax.tree.map(lambda leaf: to_host(leaf).view() if eqx.is_array(leaf) else leaf, tree)
 
 
 def linear_optimum(host: HostLinear) -> Optimum:
