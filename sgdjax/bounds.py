@@ -166,13 +166,10 @@ def convex_average(given: Given) -> Bound:
 def nonconvex_growth(given: Given) -> Bound:
     """The mean of E|∇f(X^i)|² over i < k is at most 2Δ(1 + c·L·L_max·α²)^k/(αk).
 
-    It needs no M: only smooth examples with a common lower bound, from which Δ is measured, and
-    a fixed α ≤ 1/((1-c)L). It is the ABC result with A = c·L_max, B = 1 - c and C = 0.
+    It needs no M: only a fixed α ≤ 1/L, and smooth examples with a common lower bound, from which
+    Δ is measured. It is the ABC result with A = c·L_max, B = 1 and C = 0.
     """
-    _plain_sgd(given)
-    smoothness, step_size = given.smoothness, given.fixed_step
-    if given.smallest_factor < 1:
-        given.require_cap(1 / ((1 - given.smallest_factor) * smoothness), "1/((1-c)·L)")
+    step_size, smoothness = _short_fixed_step(given), given.smoothness
     growth = given.largest_factor * smoothness * given.start.constant("max_smoothness")
     scale, rate = 2 * given.start.height_above_examples / step_size, np.log1p(growth * step_size**2)
 

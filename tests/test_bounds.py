@@ -223,12 +223,7 @@ def test_each_theorem_refuses_when_a_hypothesis_is_broken(name):
     known = (sj.constants(problem).max_smoothness, 0.1)
     assert 0 < prove(problem, fitting_methods(*known)[name])(10) < np.inf
     with pytest.raises(sj.HypothesesNotMet, match="step"):
-        prove(
-            problem,
-            fitting_methods(
-                *known, scale=1000, sampler=sj.WithReplacement(1 + (name == "nonconvex_growth"))
-            )[name],
-        )
+        prove(problem, fitting_methods(*known, scale=1000)[name])
     with pytest.raises(sj.HypothesesNotMet, match="afresh"):
         prove(problem, fitting_methods(*known, sampler=sj.Reshuffle(1))[name])
     with pytest.raises(sj.HypothesesNotMet, match="Optax"):

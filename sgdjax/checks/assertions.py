@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from ..precision import is_traced
@@ -20,7 +21,7 @@ def assert_true(condition: Any, message: str) -> None:
     # chex formats its messages, so braces in ours must not look like fields.
     message = message.replace("{", "(").replace("}", ")")
     chex.assert_trees_all_equal(
-        condition, np.True_, custom_message=message, include_default_message=False
+        condition, np.array(True), custom_message=message, include_default_message=False
     )
 
 
@@ -46,7 +47,7 @@ def _assert_claims(subject: Subject, claims: list[Claim], level: float) -> None:
         else:
             with jax.core.eval_context():
                 reason = verdict_on(subject, claim, samples, share).reason
-            assert_true(np.bool_(not reason), f"{message} {reason}.")
+            assert_true(np.array(not reason), f"{message} {reason}.")
 
 
 def assert_within_bounds(
@@ -64,7 +65,7 @@ def assert_within_bounds(
 
     Args:
         bound: a `Bound`, or your own `k -> value` on the gap. By default, every theorem whose
-            hypotheses hold.
+            hypotheses hold; a diverged seed or an unstable step then fails too.
         claim, constants: as for `check`.
     """
     with jax.core.eval_context():
@@ -74,10 +75,16 @@ def assert_within_bounds(
         )
     if not claims:
         causes = "; ".join(list(dict.fromkeys(reasons.values()))[:3])
-        return assert_true(np.False_, f"No theorem applies (hypotheses not met): {causes}.")
+        return assert_true(np.array(False), f"No theorem applies (hypotheses not met): {causes}.")
     if not any(np.isfinite(each.ceilings[0].values).any() for each in claims):
-        return assert_true(np.False_, "The bound is infinite at every recorded step.")
-    return _assert_claims(subject, claims, level)
+        return assert_true(np.array(False), "The bound is infinite at every recorded step.")
+    _assert_claims(subject, claims, level)
+    if bound is None:
+        # A bound that grows without limit holds for an unstable run too, and must not pass it.
+        assert_true(np.array(not subject.warnings), " ".join(subject.warnings))
+        xp: Any = jnp if is_traced(study.diverged_at) else np
+        assert_true(xp.asarray(xp.all(xp.asarray(study.diverged_at) < 0)), "Some seeds diverged.")
+    return None
 
 
 def assert_matches_exact(study: Study, *, claim: Any = None, level: float = 0.01) -> None:
@@ -95,5 +102,5 @@ def assert_matches_exact(study: Study, *, claim: Any = None, level: float = 0.01
         except HypothesesNotMet as error:
             claims, cause = [], str(error)
     if not claims:
-        return assert_true(np.False_, f"The exact curve cannot judge this study: {cause}.")
+        return assert_true(np.array(False), f"The exact curve cannot judge this study: {cause}.")
     return _assert_claims(subject, claims, level)

@@ -9,6 +9,7 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 
 from .. import hashing, trees
+from ..compilation import safe_jit
 from ..loop import State, initial_state, step_on_rows
 from ..methods.base import Method
 from ..methods.matrix_gain import apply_matrix
@@ -120,7 +121,7 @@ def _over_draws(
     return jax.lax.map(one, jnp.arange(draws, dtype=jnp.int32), batch_size=together)
 
 
-@jax.jit
+@safe_jit()
 def _visit(problem: Problem, method: Method, state: State, previous: PyTree, stop: Any) -> Any:
     """Follow the path to `stop`, and take the real step from there on every draw."""
 
@@ -137,7 +138,7 @@ def _visit(problem: Problem, method: Method, state: State, previous: PyTree, sto
 
 
 # Compiled apart from the method, so that auditing another optimiser costs little.
-@jax.jit
+@safe_jit()
 def _compare(
     problem: Problem,
     sampler: Any,

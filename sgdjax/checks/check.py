@@ -15,7 +15,6 @@ from ..studies.study import Study
 from ..tables import format_cell
 from ..theory.curves import Prediction
 from ..theory.dynamics import HypothesesNotMet
-from ..theory.stability import warnings
 from .claims import EXACT, Claim, Subject, checked_level, samples_for
 from .verdicts import CONSISTENT, NOT_MET, VIOLATED, Report, Verdict
 
@@ -41,7 +40,8 @@ def verdict_on(subject: Subject, claim: Claim, samples: dict[str, Any], level: f
     elif claim.bound is not None and later.any():
         start = measured[0] if steps[0] == 0 else subject.given.start.measure(ceiling.metric)
         # A bound that sets out from the start cannot be ten times too high at once.
-        vacuous = bool(bound[later].min() >= start and bound[-1] > 10 * measured[-1])
+        ends_high = bound[-1] > 10 * measured[-1] or np.isinf(ceiling.allowed[-1])
+        vacuous = bool(bound[later].min() >= start and ends_high)
     floor, basis = (claim.bound.noise_floor, claim.bound.basis) if claim.bound else (None, "")
     status = VIOLATED if reason else CONSISTENT
     compared = (ceiling.metric, steps, bound, measured)
@@ -61,7 +61,7 @@ def _predictions(subject: Subject) -> list[Prediction]:
 
 def _notes(subject: Subject, claims: list[Claim], samples: dict[str, Any]) -> Iterator[str]:
     study, steps = subject.study, subject.steps
-    yield from warnings(subject.setup.problem, subject.method, int(steps[-1]))
+    yield from subject.warnings
     lost = np.asarray(study.diverged_at)[np.asarray(study.diverged)]
     if len(lost):
         yield f"{len(lost):,} of {study.seeds:,} seeds diverged, the first by step {lost.min():,}."
@@ -130,4 +130,5 @@ def check(study: Study, *, claim: Any = None, constants: Any = None, level: floa
         where = "levels off near" if each.name == "plateau" else f"at step {last:,} is near"
         notes.append(f"Prediction, not a bound ({each.name}): the gap {where} {gap}.")
     title = f"The theory against {study.seeds:,} seed{'s' * (study.seeds != 1)}"
-    return Report(tuple(verdicts), tuple(predicted), tuple(notes), level, title)
+    is_sound = not (subject.warnings or np.any(study.diverged))
+    return Report(tuple(verdicts), tuple(predicted), tuple(notes), level, title, is_sound)

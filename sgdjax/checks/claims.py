@@ -96,8 +96,10 @@ class Subject:
         self.given = Given(
             Start(problem, x0, constants), self.method, int(self.steps[-1]), self.steps
         )
+        self.warnings = warnings(problem, self.method, int(self.steps[-1]))
         dtype = coarsest_dtype(study.moving)
         self._relative = _ROUNDINGS * float(jnp.finfo(dtype).eps)
+        self._highest = float(jnp.finfo(dtype).max) ** 0.75
         self._resolution = resolution(problem, self.method, example_start(x0), self.steps, dtype)
 
     def _is_certain(self, metric: str) -> np.ndarray:
@@ -132,6 +134,8 @@ class Subject:
             crossed = 2 * np.sqrt(values * absolute)
             crossed += values * self._relative * np.minimum(self.steps[known], 100)
             allowed = values * (1 + self._relative) + absolute + np.where(is_certain, crossed, 0)
+        # A bound this high is kept by paths that overflow, so an overflow says nothing against it.
+        allowed = np.where(allowed < self._highest, allowed, np.inf)
         is_blurred = (absolute > values / 10) & (self.steps[known] > 0)
         return Ceiling(metric, values, allowed, is_certain, is_blurred)
 
@@ -166,8 +170,7 @@ class Subject:
         """The gap, and the spread about E X^k, which also grows when the gap is too low."""
         hessian = exact_model(self.setup.problem).hessian
         self.given.require_sgd(extras=True)
-        unstable = warnings(self.setup.problem, self.method, int(self.steps[-1]))
-        require(not unstable, "the step is above the largest mean-square stable one")
+        require(not self.warnings, "the step is above the largest mean-square stable one")
         exact = exact or self.given.exact[0]
         gaps, centres = exact.mean("gap"), exact.mean("x")
 

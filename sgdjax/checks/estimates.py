@@ -9,6 +9,7 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 
 from .. import hashing
+from ..compilation import safe_jit
 from ..loop import State, checked_method, checked_start, initial_state, step_on_rows
 from ..methods.base import Method
 from ..metrics import RUNNING_GRADIENT
@@ -81,7 +82,7 @@ def _measure(problem: Problem, x: Any, key: jax.Array) -> jax.Array:
     return jnp.stack([curvature, gradient_variance(problem, x, rows, key), problem.value(x)])
 
 
-@jax.jit
+@safe_jit()
 def _along_path(problem: Problem, method: Method, start: Sealed, key: Any, at: Any) -> jax.Array:
     def advance(_: Any, state: State) -> State:
         rows = draw_rows(method.sampler, state.words, state.step, problem.num_examples)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ..tables import Table, Tabular, format_cell
+from ..tables import Table, Tabular, format_cell, plain_values
 from ..theory.curves import Prediction
 
 VIOLATED, CONSISTENT, NOT_MET = "violated", "consistent", "hypotheses not met"
@@ -47,14 +47,9 @@ class Verdict:
             return None
         with np.errstate(all="ignore"):
             bound, measured = self.bound[-1], self.measured[-1]
-            return 1.0 if bound == measured else float(bound / measured)
-
-
-def _plain(value: Any) -> Any:
-    """JSON has no infinity, so one becomes None."""
-    if isinstance(value, np.ndarray):
-        return [_plain(each) for each in value.tolist()]
-    return None if isinstance(value, float) and not np.isfinite(value) else value
+            if bound == measured:
+                return 1.0 if np.isfinite(bound) else np.inf
+            return float(bound / measured)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -72,7 +67,8 @@ class Report(Tabular):
     predictions: tuple[Prediction, ...]
     notes: tuple[str, ...]
     level: float
-    title: str
+    _title: str
+    _is_sound: bool
 
     def __getitem__(self, name: str) -> Verdict:
         by_name = {verdict.name: verdict for verdict in self.verdicts}
@@ -86,17 +82,15 @@ class Report(Tabular):
 
     @property
     def ok(self) -> bool:
-        """Something could be tested, and nothing was violated."""
-        return not self.violated and any(each.status == CONSISTENT for each in self.verdicts)
+        """Something was tested, nothing was violated, and the run was stable in every seed."""
+        is_tested = any(each.status == CONSISTENT for each in self.verdicts)
+        return is_tested and self._is_sound and not self.violated
 
     def to_dict(self) -> dict[str, Any]:
         """Plain values for JSON, with None in place of infinity."""
-        verdicts = [
-            {name: _plain(value) for name, value in (vars(each) | {"ratio": each.ratio}).items()}
-            for each in self.verdicts
-        ]
+        verdicts = [vars(each) | {"ratio": each.ratio} for each in self.verdicts]
         summary = {"ok": self.ok, "violated": self.violated, "level": self.level}
-        return summary | {"verdicts": verdicts, "notes": list(self.notes)}
+        return plain_values(summary | {"verdicts": verdicts, "notes": self.notes})
 
     def table(self) -> Table:
         rows, notes = [], list(self.notes)
@@ -119,4 +113,4 @@ class Report(Tabular):
             notes.append("Hypotheses not met:")
             notes += [f"- {', '.join(names)}: {reason}." for reason, names in refusals.items()]
         columns = ["theorem", "verdict", "metric", "step", "bound", "measured", "bound/measured"]
-        return Table(columns, rows, f"{self.title}, at level {format_cell(self.level)}", notes)
+        return Table(columns, rows, f"{self._title}, at level {format_cell(self.level)}", notes)

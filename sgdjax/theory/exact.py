@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ..compilation import safe_jit
 from ..loop import checked_method, checked_start, is_initialiser, lookup
 from ..methods.averaged import Weighting
 from ..methods.base import Method
@@ -142,7 +143,7 @@ def _advance(using: _Operators, moment: Any, records: Any, settings: _Settings, 
     return jax.lax.fori_loop(0, count, one, (moment, records, jnp.zeros(len(settings.slot))))
 
 
-_advance_compiled = jax.jit(_advance)
+_advance_compiled = safe_jit()(_advance)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)

@@ -42,7 +42,8 @@ class FixedSteps:
 
     def steps_to(self, step_size: float, factor: float, accuracy: float, most: float) -> int | None:
         """A step at which the gap has just fallen to `accuracy`, if there is one near `most`."""
-        powers = [self._step(step_size, factor)]
+        # A target that is met exactly must not be missed by a rounding error.
+        powers, accuracy = [self._step(step_size, factor)], accuracy * (1 + 1e-11)
         while not self._gap @ (powers[-1] @ self._start) <= accuracy:
             if 2 ** (len(powers) - 1) > min(most, 2**_MOST_DOUBLINGS):
                 return None

@@ -101,7 +101,7 @@ def variance_bound(given: Given) -> Noise:
 
 def second_moment_bound(given: Given) -> float:
     """B² ≥ E|G_k|² on every path."""
-    stated, problem = getattr(given.start.known, "second_moment_bound", None), given.problem
+    stated, problem = given.start.known.second_moment_bound, given.problem
     if stated is not None:
         return float(stated)
     if not isinstance(problem, Linear) or problem.loss.slope_bound is None:
