@@ -159,6 +159,7 @@ def test_bad_decompositions_are_refused(changes, message):
     [
         ({"budgets": -1}, "budgets has -1"),
         ({"budgets": 1e30}, "more than the limit"),
+        ({"budgets": range(1, 1000), "examples": range(40, 1000), "seeds": 1000}, "GB"),
         ({"unit": "epochs"}, "unit='epochs'"),
         ({"methods": [sj.GD(1)]}, "names no method"),
         ({"source": HeldOut(*[sj.Hinge(np.eye(40), np.arange(40) % 2)] * 2)}, "do not fit"),
@@ -167,4 +168,4 @@ def test_bad_decompositions_are_refused(changes, message):
 def test_bad_tradeoffs_are_refused(changes, message):
     settings = {"source": GaussianLeastSquares(TRUTH), "examples": 40, "budgets": 10} | changes
     with pytest.raises(ValueError, match=message):
-        tradeoff(seeds=2, **settings, **OPTIONS)
+        tradeoff(**settings, **OPTIONS)

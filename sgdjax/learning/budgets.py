@@ -16,7 +16,7 @@ from ..trees import PyTree
 from .arguments import listed, progress_bar, require_host
 from .clock import Clock
 from .contenders import five_methods
-from .samples import MAX_SEEDS, Samples, with_interval
+from .samples import MAX_SEEDS, Samples, counted, require_room, with_interval
 from .sources import Source, checked_source
 from .trials import Trials, iterates_at, method_for
 
@@ -108,7 +108,7 @@ class Tradeoff(Samples):
             )
         ]
         columns = [self.unit, "scale", "best", "examples", measure, *self.methods]
-        title = f"What a budget buys: means over {len(self['risk']):,} seeds"
+        title = f"What a budget buys: means over {counted(len(self['risk']), 'seed')}"
         return Table(columns, rows, title, self._notes(measure))
 
 
@@ -180,12 +180,14 @@ def tradeoff(
         raise ValueError(f"methods={methods!r} names no method; pass {{name: method}}.")
     trials = Trials(source, x0, key, count("seeds", seeds, maximum=MAX_SEEDS))
     methods = five_methods(trials.training_set(sizes[-1])) if methods is None else methods
+    shape = (len(trials.words), len(methods), len(sizes), len(budgets))
+    require_room(shape)
     plans = [
         [_planned(trials, key, method, size, budgets, unit) for method in methods.values()]
         for size in sizes
     ]
 
-    risk = np.zeros((len(trials.words), len(methods), len(sizes), len(budgets)))
+    risk = np.zeros(shape)
     for column in progress_bar(list(range(len(sizes))), progress):
         for chunk in trials.chunks(sizes[column], len(budgets)):
             for row, (method, stops) in enumerate(plans[column]):

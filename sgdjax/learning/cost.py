@@ -19,6 +19,7 @@ from ..settings import count
 from ..studies.devices import Team
 from ..studies.engines import Engine, Job
 from ..studies.fingerprints import described, state_outline
+from ..studies.memory import require_memory
 from ..studies.monte_carlo import start_engine
 from ..studies.progress import Pace
 from ..studies.recording import record
@@ -182,7 +183,10 @@ def cost_to_reach(
     chosen = _one_metric(problem, example_start(x0), metric)
     _require_reachable(tolerances[-1], problem, method, x0, chosen)
 
-    engine = start_engine(Job(problem, method, start, key, seeds, Team()), backend)
+    job = Job(problem, method, start, key, seeds, Team())
+    needed = seeds * (2 * job.state_bytes + 64 * len(tolerances))
+    require_memory(needed, f"seeds={seeds:,}", "use fewer")
+    engine = start_engine(job, backend)
     with contextlib.closing(Pace(steps, Team(), progress)) as pace:
         met, diverged, least = _first_passages(
             engine, chosen, tolerances, np.union1d(at, [steps]), pace

@@ -11,7 +11,7 @@ from ..settings import count
 from ..tables import Table
 from ..trees import PyTree
 from .arguments import checking_steps, listed, progress_bar, require_host, require_resolved
-from .samples import MAX_SEEDS, Samples, with_interval
+from .samples import MAX_SEEDS, Samples, counted, require_room, with_interval
 from .sources import Source, checked_source
 from .trials import Trials, method_for, stopped_within
 
@@ -63,7 +63,7 @@ class Decomposition(Samples):
             for at in np.ndindex(missed.shape)
         ]
         shown = slice(len(self.families) == 1, None if missed.any() else -1)
-        title = f"Excess error: means over {seeds:,} training sets, with 95% intervals"
+        title = f"Excess error: means over {counted(seeds, 'training set')}, with 95% intervals"
         return Table(columns[shown], [row[shown] for row in rows], title, self._notes)
 
 
@@ -143,6 +143,7 @@ def decomposition(
     trials = [Trials(family, starts[label], key, seeds) for label, family in families.items()]
 
     shape = (seeds, len(families), len(sizes), len(tolerances))
+    require_room(shape)
     optimal, risk, reached = np.zeros(shape), np.zeros(shape), np.zeros(shape, bool)
     for row, column in progress_bar(list(np.ndindex(shape[1:3])), progress):
         found = _measure(trials[row], method, int(sizes[column]), tolerances, steps)

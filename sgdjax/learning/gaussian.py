@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .. import hashing
+from ..compilation import unfused
 from ..precision import to_device, to_host
 from ..problems.base import Problem
 from ..problems.learners import LeastSquares, Logistic
@@ -106,7 +107,7 @@ class Gaussian(Stream):
         features = (
             seen * self.root if is_diagonal else jnp.dot(seen, self.root.T, precision="highest")
         )
-        scores = jnp.sum(normal[:, :-1] * self.signal, axis=1)
+        scores = unfused(jnp.sum(normal[:, :-1] * self.signal, axis=1))
         return self.template.with_data(features, self._targets(scores, normal[:, -1]))
 
     def _whitened(self, x: PyTree) -> jax.Array:
@@ -161,7 +162,7 @@ class GaussianLeastSquares(Gaussian):
 
     def excess_risk(self, x: PyTree) -> jax.Array:
         """`expected_risk` above `bayes_risk`, to full relative precision however small it is."""
-        return jnp.sum((self._whitened(x) - self.signal) ** 2) / 2
+        return unfused(jnp.sum((self._whitened(x) - self.signal) ** 2)) / 2
 
     def expected_risk(self, x: PyTree) -> jax.Array:
         """The mean loss of x on the whole population, without penalties."""
@@ -208,5 +209,5 @@ class GaussianLogistic(Gaussian):
     def expected_risk(self, x: PyTree) -> jax.Array:
         """The mean loss of x on the whole population, without penalties."""
         whitened = self._whitened(x)
-        overlap = jnp.sum(whitened * self.signal)
-        return _mean_softplus(jnp, jnp.sum(whitened**2)) - overlap * self.curvature
+        variance, overlap = unfused(jnp.sum(whitened * jnp.stack([whitened, self.signal]), axis=1))
+        return _mean_softplus(jnp, variance) - overlap * self.curvature

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .. import hashing
+from ..compilation import safe_jit
 from ..problems.base import Problem
 from ..problems.facts import NoOptimum
 from ..problems.linear import Linear
@@ -85,7 +86,7 @@ class Stream(Source, Problem):
         return self.expected_risk(x)
 
 
-@jax.jit(static_argnames="examples")
+@safe_jit(static_argnames="examples")
 def _compiled_draw(stream: Stream, key: jax.Array, examples: int) -> Problem:
     return stream._fresh(key, examples)
 
@@ -121,7 +122,7 @@ class Population(Stream):
         self.draw, self.bayes_risk = draw, None if bayes_risk is None else float(bayes_risk)
         outline = jax.eval_shape(lambda key: _drawn_by(draw, key, 2), key)
         size = checked_size("test_examples", test_examples, outline)
-        self._set_template(jax.jit(lambda key: _drawn_by(draw, key, size))(key))
+        self._set_template(safe_jit()(lambda key: _drawn_by(draw, key, size))(key))
 
     def __repr__(self) -> str:
         return f"Population({getattr(self.draw, '__name__', 'draw')})"

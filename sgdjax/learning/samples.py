@@ -1,9 +1,11 @@
 """What the results of this package share: named quantities with a value for each seed."""
 
 import dataclasses
+import math
 
 import numpy as np
 
+from ..studies.memory import require_memory
 from ..studies.statistics import hall_interval
 from ..tables import Tabular
 
@@ -28,6 +30,16 @@ class Samples(Tabular):
     def interval(self, name: str, level: float = 0.95) -> tuple[np.ndarray, np.ndarray]:
         """A pointwise, approximate confidence interval (low, high) for `mean`."""
         return hall_interval(self[name], level)
+
+
+def require_room(shape: tuple[int, ...]) -> None:
+    """For a few float64 arrays of this shape, and what their intervals need."""
+    subject = f"a result of shape {shape}"
+    require_memory(64 * math.prod(shape), subject, "use fewer seeds or shorter lists")
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def with_interval(mean: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .. import hashing, trees
+from ..compilation import safe_jit
 from ..loop import State, checked_method, checked_start, example_start, initial_state
 from ..methods.base import Method
 from ..methods.batch import GD
@@ -76,7 +77,7 @@ def _excess(state: State, references: PyTree) -> jax.Array:
     return jax.vmap(one)(state.context, state.moving, references)
 
 
-@jax.jit
+@safe_jit()
 def stopped_within(
     runs: Runs, method: Method, minimisers: PyTree, tolerances: jax.Array, at: jax.Array
 ) -> tuple[PyTree, jax.Array]:
@@ -98,7 +99,7 @@ def stopped_within(
     return jax.lax.while_loop(lambda carry: carry[-1], check, first)[2:4]
 
 
-@jax.jit
+@safe_jit()
 def iterates_at(runs: Runs, method: Method, stops: jax.Array) -> PyTree:
     """The iterates at these steps, as seeds × stops."""
     state = runs.begin(method)
@@ -128,14 +129,14 @@ def iterates_at(runs: Runs, method: Method, stops: jax.Array) -> PyTree:
     return jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), found)
 
 
-@jax.jit
+@safe_jit()
 def _starts(runs: Runs) -> tuple[PyTree, Any]:
     begin = jax.vmap(initial_state, (0, None, None, 0), SEED_AXES)
     state = begin(runs.problems, GD(0.0), runs.start, runs.words)
     return state.moving, state.context
 
 
-@jax.jit
+@safe_jit()
 def _risks(source: Source, moving: PyTree, contexts: Any) -> jax.Array:
     points = len(jax.tree.leaves(moving)[0][0])
     together = min(max(_CHUNK_BYTES // (16 * source.template.floats_per_pass), 1), points)
