@@ -1,6 +1,10 @@
 """Picking the fused kernel for a problem and a method, or saying why none fits."""
 
+import functools
 from typing import Any
+
+import numpy as np
+from jax.sharding import Mesh
 
 from ..methods.averaged import unwrapped
 from ..methods.base import Method
@@ -20,6 +24,11 @@ _ONE_SCORE = (
     learners.SquaredHinge,
     learners.Perceptron,
 )
+_GPU_WIDTH = 2048
+
+
+def platform_of(mesh: Mesh) -> str:
+    return mesh.devices.flat[0].platform
 
 
 class NoKernel(ValueError):
@@ -30,8 +39,18 @@ def has_compiled_loss(problem: Problem) -> bool:
     return type(problem) in _ONE_SCORE
 
 
-def pick_kernel(problem: Problem, method: Method, *, insist: bool) -> Any:
-    """The class that runs this study fused. Unless `insist`, only where it is known to win."""
+def _gpu_kernel(problem: Linear, sgd: SGD, mesh: Mesh) -> Any:
+    if sgd.momentum is not None or problem.has_l1 or problem.dtype != np.float32:
+        raise NoKernel("the GPU kernel has no momentum, l1 or float64")
+    if problem.rows.shape[1] > _GPU_WIDTH:
+        raise NoKernel(f"the GPU kernel holds at most {_GPU_WIDTH:,} weights in registers")
+    from .gpu import PallasSGD
+
+    return functools.partial(PallasSGD, mesh=mesh)
+
+
+def pick_kernel(problem: Problem, method: Method, mesh: Mesh, *, insist: bool) -> Any:
+    """What runs this study fused. Unless `insist`, only where it is known to work and to win."""
     sgd, weighting = unwrapped(method)
     if not (isinstance(problem, Linear) and has_compiled_loss(problem)):
         raise NoKernel(f"{type(problem).__name__} is not a built-in linear problem with one score")
@@ -49,8 +68,11 @@ def pick_kernel(problem: Problem, method: Method, *, insist: bool) -> Any:
         from .sparse import SparseSGD
 
         return SparseSGD
-    if not insist and any(device.platform != "cpu" for device in problem.rows.values.devices()):
-        raise NoKernel("the data is on an accelerator")
+    platform = platform_of(mesh)
+    if platform != "cpu" and not insist:
+        raise NoKernel("no kernel is known to work on this accelerator")
+    if platform == "gpu":
+        return _gpu_kernel(problem, sgd, mesh)
     from .dense import DenseSGD
 
     return DenseSGD

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import functools
 import hashlib
+import math
 import os
 import tempfile
 from collections.abc import Callable
@@ -16,6 +17,8 @@ from llvmlite import binding
 
 from ..threads import core_count, on_all_cores
 from .program import Program
+
+_THREAD_WORK, _PART_WORK = 1e6, 2e8
 
 
 def _target() -> tuple[str, str]:
@@ -83,13 +86,15 @@ class Kernel:
         self._function = signature(self._engine.get_function_address("kernel"))
 
     def __call__(self, items: int, work: float, **arguments: Any) -> None:
-        """Run items 0..items-1. `work`, in multiply-adds, decides if threads are worth waking."""
+        """Run items 0..items-1. `work`, in multiply-adds, decides how they are shared out."""
         words = []
         for name, kind in self._kinds.items():
             value = arguments[name]
             assert kind is int or (value.dtype == kind and value.flags.c_contiguous), name
             words.append(int(value) if kind is int else value.ctypes.data)
-        parts = min(items, core_count()) if work > 1e6 else 1
+        # Many short parts keep unequal cores busy, and Ctrl-C waits only for those under way.
+        turns = math.ceil(work / (_PART_WORK * core_count()))
+        parts = min(items, turns * core_count()) if work > _THREAD_WORK else 1
         edges = [items * part // parts for part in range(parts + 1)]
         on_all_cores(lambda part: self._function(*edges[part : part + 2], *words), range(parts))
 

@@ -20,6 +20,7 @@ from .compiler import Kernel, aligned_zeros, cached
 from .program import INDEX, Array, Program
 from .recipe import (
     DRAW_LANES,
+    HostKernel,
     Recipe,
     data_arguments,
     power_of_two_above,
@@ -231,9 +232,7 @@ def _padded_rows(problem: Linear, padded: int) -> np.ndarray:
     return cache[problem.dtype]
 
 
-class DenseSGD:
-    """Many seeds of SGD. `arrays` is their whole state, with a row for each seed."""
-
+class DenseSGD(HostKernel):
     def __init__(self, problem: Linear, method: Method, x0: np.ndarray, words: np.ndarray):
         recipe = self.recipe = Recipe.of(problem, method)
         self.method, self.seeds, self.parts = method, len(words), _parts(recipe)

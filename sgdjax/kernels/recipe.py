@@ -114,5 +114,15 @@ def schedule_arguments(method: Method, start: int, stop: int) -> dict[str, Any]:
     }
 
 
+class HostKernel:
+    """Many seeds on the CPU. `arrays` is their whole state, with a row for each seed."""
+
+    arrays: list[np.ndarray]
+
+    def restore(self, arrays: list[np.ndarray]) -> None:
+        for own, saved in zip(self.arrays, arrays, strict=True):
+            own[:] = saved
+
+
 def power_of_two_above(number: int) -> int:
     return 1 << (number - 1).bit_length()

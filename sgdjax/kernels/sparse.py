@@ -14,7 +14,14 @@ from ..problems.rows import SparseRows
 from . import elementwise as xp
 from .compiler import Kernel, cached
 from .program import INDEX, Program
-from .recipe import DRAW_LANES, Recipe, data_arguments, schedule_arguments, shared_arguments
+from .recipe import (
+    DRAW_LANES,
+    HostKernel,
+    Recipe,
+    data_arguments,
+    schedule_arguments,
+    shared_arguments,
+)
 from .values import Value
 
 _SCALARS = ("scale", "average_scale", "overlap", "intercept", "average_intercept")
@@ -182,9 +189,7 @@ def _kernel(recipe: Recipe) -> Kernel:
     return Kernel(arguments, lambda program, seed: _Writer(program, recipe, seed).write())
 
 
-class SparseSGD:
-    """Many seeds of SGD. `arrays` is their whole state, with a row for each seed."""
-
+class SparseSGD(HostKernel):
     def __init__(self, problem: Linear, method: Method, x0: np.ndarray, words: np.ndarray):
         recipe = self.recipe = Recipe.of(problem, method)
         rows, seeds = problem.rows, len(words)

@@ -74,11 +74,9 @@ class Team:
         return cls(seed_mesh(own), jax.process_index(), jax.process_count())
 
     @property
-    def platform(self) -> str:
-        if self.mesh is not None:
-            return self.mesh.devices.flat[0].platform
-        chosen = jax.config.jax_default_device or jax.default_backend()  # type: ignore[attr-defined]
-        return getattr(chosen, "platform", chosen)
+    def own_devices(self) -> Mesh:
+        """The mesh, or else wherever JAX puts a new array."""
+        return self.mesh or seed_mesh(list(jax.device_put(np.int32(0)).devices()))
 
     @property
     def is_writer(self) -> bool:

@@ -17,15 +17,12 @@ from ..methods.base import Method
 from ..problems.base import Frozen, Problem
 from ..trees import PyTree, Sealed
 from .devices import Team
+from .memory import bytes_of
 
 # The step counter is shared by all seeds, so that a `cond` on it stays a real branch.
 SEED_AXES: Any = State(None, 0, 0, 0, 0)  # type: ignore[arg-type]
 
 Piece = tuple[PyTree, Any]  # the moving arrays and the context of a chunk of seeds
-
-
-def size_in_bytes(tree: PyTree) -> int:
-    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
 def plain(leaf: Any) -> Any:
@@ -80,7 +77,7 @@ class Job:
     def state_bytes(self) -> int:
         """The size of one seed's state, found without allocating it."""
         words = jax.ShapeDtypeStruct((2,), np.uint32)
-        return size_in_bytes(initial_state.eval_shape(self.problem, self.method, self.start, words))
+        return bytes_of(initial_state.eval_shape(self.problem, self.method, self.start, words))
 
     def initial_states(self, seeds: np.ndarray) -> State:
         return initial_states(self.problem, self.method, self.start, self.key, seeds)

@@ -34,5 +34,4 @@ class FusedEngine(Engine):
         return self.joined([self.kernel.arrays])
 
     def restore(self, arrays: list[np.ndarray], step: int) -> None:
-        for own, saved in zip(self.kernel.arrays, arrays, strict=True):
-            own[:] = self.job.team.share(saved)
+        self.kernel.restore([self.job.team.share(saved) for saved in arrays])

@@ -9,6 +9,7 @@ from jax.sharding import Mesh
 
 from .. import trees
 from ..compilation import safe_jit
+from ..kernels.choice import platform_of
 from ..loop import State, step_on_rows
 from ..methods.base import Method
 from ..problems.base import Problem
@@ -21,6 +22,11 @@ from .engines import SEED_AXES, Engine, Job, Piece, chunked, plain, restored
 _ROWS_AT_A_TIME = 64
 _CACHE_BYTES = 2**23
 _CHUNK_BYTES = 2**28
+# Use the widest vectors, and sum a row in one vectorised loop rather than in scalar windows.
+_CPU_TUNING = {
+    "xla_cpu_prefer_vector_width": 512,
+    "xla_disable_hlo_passes": "tree_reduction_rewriter",
+}
 # How a chunk, which is a state and its probe, lies on a mesh.
 _LAYOUT: Any = (State(SHARED, BY_SEED, BY_SEED, BY_SEED, BY_SEED), BY_SEED)  # type: ignore[arg-type]
 
@@ -53,8 +59,7 @@ def advance_seeds(
     return jax.lax.while_loop(lambda carry: carry[0].step < stop, run_block, (state, probe))
 
 
-# XLA stops at 256-bit vectors unless told, even on CPUs that have wider ones.
-@safe_jit(static_argnums=0, compiler_options={"xla_cpu_prefer_vector_width": 512})
+@safe_jit(static_argnums=0, compiler_options=_CPU_TUNING)
 def _advance(mesh: Mesh | None, *arguments: Any) -> tuple[State, PyTree]:
     inputs = (SHARED, SHARED, *_LAYOUT, BY_SEED, SHARED)
     return over_seeds(advance_seeds, mesh, inputs, _LAYOUT)(*arguments)
@@ -82,7 +87,7 @@ class GeneralEngine(Engine):
 
     def __init__(self, job: Job):
         super().__init__(job)
-        self.on_cpu, mesh = job.team.platform == "cpu", job.team.mesh
+        self.on_cpu, mesh = platform_of(job.team.own_devices) == "cpu", job.team.mesh
         self._prepare(mesh)
         # Batched LAPACK calls wait for XLA's own threads, so two at once can deadlock.
         if self.on_cpu and "custom-call" in str(self.compiled.as_text()):

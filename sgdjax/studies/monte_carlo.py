@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -32,30 +31,29 @@ from .devices import BY_SEED, Devices, Team, checked_devices, over_seeds, seed_m
 from .engines import Engine, Job
 from .fused import FusedEngine
 from .general import GeneralEngine
+from .memory import require_memory
 from .progress import Pace
 from .recording import is_finite, record
 from .records import Records, with_divergence
 from .study import Setup, Study
 
 MAX_SEEDS = 10**7
-_DEFAULT_MEMORY_GB = 16
 
 
 def _require_memory(job: Job, recorded: int) -> None:
-    allowed = float(os.environ.get("SGDJAX_MEMORY_GB", _DEFAULT_MEMORY_GB))
-    needed = job.seeds * (2 * job.state_bytes + 8 * recorded) / 1e9
-    if needed > allowed:
-        raise ValueError(
-            f"seeds={job.seeds:,} would need about {needed:,.0f} GB for the states and "
-            f"{recorded:,} recorded numbers a seed, above the limit of {allowed:g} GB; use fewer "
-            "seeds, metrics or steps in `at`, or raise SGDJAX_MEMORY_GB."
-        )
+    require_memory(
+        job.seeds * (2 * job.state_bytes + 8 * recorded),
+        f"seeds={job.seeds:,}, each with its state and {recorded:,} recorded numbers,",
+        "use fewer seeds, metrics or steps in `at`",
+    )
 
 
 def start_engine(job: Job, backend: str) -> Engine:
     if backend != "general":
         try:
-            kernel = pick_kernel(job.problem, job.method, insist=backend == "fused")
+            kernel = pick_kernel(
+                job.problem, job.method, job.team.own_devices, insist=backend == "fused"
+            )
         except NoKernel as reason:
             if backend == "fused":
                 raise ValueError(
@@ -143,7 +141,8 @@ def monte_carlo(
 
     Args:
         backend: "fused" for a compiled kernel, "general" for JAX, or "auto" for the former
-            wherever one fits. They give the same paths, up to rounding.
+            wherever one fits. They give the same paths, up to rounding. The kernel for GPUs has
+            never run on one, so only "fused" selects it.
         devices: a list such as `jax.devices()`, or a mesh, over which the seeds are spread; by
             default JAX's default device, which on a CPU is all its cores. If they belong to
             several `jax.distributed` processes, each makes the same call and gets the whole
