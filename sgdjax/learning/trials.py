@@ -20,8 +20,9 @@ from ..problems.facts import NoOptimum
 from ..problems.finite_sum import FiniteSum
 from ..problems.optimum import in_float64, optimum
 from ..problems.rows import SparseRows
-from ..studies.engines import SEED_AXES, chunked, size_in_bytes
+from ..studies.engines import SEED_AXES, chunked
 from ..studies.general import advance_seeds
+from ..studies.memory import bytes_of
 from ..trees import PyTree, Sealed
 from .sources import Source
 
@@ -195,8 +196,8 @@ class Trials:
 
     def chunks(self, examples: int, points: int) -> Iterator[Chunk]:
         first, seeds = self.training_set(examples), len(self.words)
-        each = size_in_bytes(first) + 32 * first.floats_per_pass
-        each += (points + 4) * 8 * size_in_bytes(self.moving)
+        each = bytes_of(first) + 32 * first.floats_per_pass
+        each += (points + 4) * 8 * bytes_of(self.moving)
         # Sparse sets differ in their number of entries, so they do not stack.
         is_sparse = isinstance(getattr(first, "rows", None), SparseRows)
         parts = -(-seeds // (1 if is_sparse else max(_CHUNK_BYTES // each, 1)))
