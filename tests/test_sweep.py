@@ -8,6 +8,7 @@ import pytest
 from matplotlib.figure import Figure
 
 import sgdjax as sj
+from sgdjax.kernels.compiler import Kernel
 
 # With a = 1 in every row, SGD is x <- x - α(x - b): stable below 2, with a floor of α/(4 - 2α).
 TARGETS = np.array([3.0, 1, 3, 1, 3, 1])
@@ -27,8 +28,15 @@ def drawn(result, **options):
 
 
 @pytest.fixture
-def compilations():
-    seen = []
+def compilations(monkeypatch):
+    """Everything that XLA compiles, and every kernel that is built."""
+    seen, build = [], Kernel.__init__
+
+    def counted(*arguments, **options):
+        seen.append("kernel")
+        build(*arguments, **options)
+
+    monkeypatch.setattr(Kernel, "__init__", counted)
 
     def listener(event, duration, **details):
         seen.extend([event] * event.endswith("backend_compile_duration"))
@@ -57,6 +65,21 @@ def test_each_setting_is_the_study_that_monte_carlo_gives():
     frame = found.to_dataframe().query("step == 20").groupby(["step_size", "momentum"]).gap.mean()
     np.testing.assert_allclose(frame, found.mean().ravel())
     assert drawn(found, along="momentum")[1][:2] == ["step_size=0.1", "step_size=0.3"]
+
+
+def test_a_model_is_swept_by_its_objective_from_shared_starts():
+    problem = sj.FiniteSum(lambda x, target: (x["w"] - target) ** 2 / 2, TARGETS)
+    found = sj.sweep(
+        problem,
+        lambda rate: optax.chain(optax.clip(10.0), optax.sgd(rate)),
+        lambda key: {"w": jax.random.normal(key)},
+        grid=[0.001, 0.2],
+        devices=jax.devices(),
+        **OPTIONS,
+    )
+    assert (found.metric, found.best) == ("objective", {"rate": 0.2})
+    starts = [study["objective"][:, 0] for study in found.studies]
+    assert len(set(starts[0])) == 8 and (starts[0] == starts[1]).all()
 
 
 def scheduled(first_gain, decay):
@@ -136,6 +159,7 @@ def test_a_budget_of_gradients_gives_each_batch_size_its_own_steps():
         ({"make_method": sj.SGD(0.1)}, "not a factory"),
         ({"make_method": optax.adam(0.1)}, "not a factory"),
         ({"make_method": lambda step: step}, "not a method"),
+        ({"devices": ["cpu"]}, "not a list of devices"),
         ({"gradients": 10}, "exactly one"),
         ({"steps": None, "gradients": 10**12}, "past the limit"),
         ({"metrics": {"x": jnp.abs}}, "single number first"),

@@ -23,9 +23,8 @@ from ..studies.monte_carlo import MAX_SEEDS, monte_carlo
 from ..studies.study import Study
 from . import methods
 from .outputs import Outputs
+from .parser import EPOCHS, LEAST_GRADIENTS
 from .problems import Task, load_task
-
-_EPOCHS, _LEAST_GRADIENTS = 10, 10_000
 
 
 def _run_options(options: argparse.Namespace) -> dict[str, Any]:
@@ -42,7 +41,7 @@ def _budget(options: argparse.Namespace, task: Task) -> Budget:
         return checked_budget(options.steps, None)
     rows = task.problem.num_examples
     if options.epochs is None:
-        return checked_budget(None, max(_EPOCHS * rows, _LEAST_GRADIENTS))
+        return checked_budget(None, max(EPOCHS[options.command] * rows, LEAST_GRADIENTS))
     return checked_budget(None, math.ceil(min(options.epochs * rows, 2**53)))
 
 

@@ -12,6 +12,9 @@ from ..data.builtin import NAMES
 from .methods import METHODS, SAMPLERS
 from .problems import CONSTANTS, LOSSES
 
+# A comparison runs ten studies of each method, so it gets fewer epochs.
+EPOCHS, SEEDS = {"study": 10, "compare": 3}, {"study": 256, "compare": 64}
+LEAST_GRADIENTS = 10_000
 _IN_WORDS = {"source": "", "like": "the training data", "gradients": "--epochs × rows = "}
 
 
@@ -117,15 +120,15 @@ def _add_method_settings(add: Callable[..., Any]) -> None:
     add("--refresh-probability", type=_positive, metavar="P", help="how often svrg's anchor moves")
 
 
-def _add_run(parser: argparse.ArgumentParser, seeds: int) -> Callable[..., Any]:
-    group = parser.add_argument_group("run")
+def _add_run(parser: argparse.ArgumentParser, command: str) -> Callable[..., Any]:
+    group, seeds = parser.add_argument_group("run"), SEEDS[command]
     add, budget = group.add_argument, group.add_mutually_exclusive_group().add_argument
     budget(
         "--epochs",
         type=_positive,
         metavar="E",
-        help="gradients to spend, in passes over the data (default: 10, and at least 10,000 "
-        "gradients)",
+        help=f"gradients to spend, in passes over the data (default: {EPOCHS[command]}, and at "
+        f"least {LEAST_GRADIENTS:,} gradients)",
     )
     budget("--steps", type=_count, metavar="N", help="steps to take, whatever they cost")
     add("--seeds", type=_count, default=seeds, metavar="N", help=f"runs (default: {seeds})")
@@ -151,7 +154,7 @@ def _add_study(parser: argparse.ArgumentParser) -> None:
     add("--method", choices=METHODS, default="sgd", metavar="NAME", help=", ".join(METHODS))
     add("--step-size", type=_positive, metavar="ALPHA", help="the first step (default: chosen)")
     _add_method_settings(add)
-    add = _add_run(parser, seeds=256)
+    add = _add_run(parser, "study")
     add("--checkpoint", metavar="PATH", help="keep the state here, and go on from it if it exists")
     add(
         "--constants",
@@ -177,7 +180,7 @@ def _add_compare(parser: argparse.ArgumentParser) -> None:
     add("--tuning-seeds", type=_count, default=16, metavar="N", help="runs a step (default: 16)")
     add("--baseline", type=str.lower, metavar="NAME", help="test against it (default: all pairs)")
     _add_method_settings(add)
-    _add_run(parser, seeds=64)
+    _add_run(parser, "compare")
     _add_output(parser, "compare")
 
 

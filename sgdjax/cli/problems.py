@@ -28,7 +28,7 @@ LOSSES: dict[str, type[Linear]] = {
     "squared-hinge": learners.SquaredHinge,
     "perceptron": learners.Perceptron,
 }
-_MOST_NUMBERED_CLASSES = 10
+_MOST_CLASSES = 10
 _UNEVEN_SCALES = 100
 CONSTANTS = {
     "smoothness": "L, a Lipschitz constant of the gradient",
@@ -39,15 +39,19 @@ CONSTANTS = {
 }
 
 
-def _loss_for(targets: np.ndarray) -> tuple[str, str]:
+def loss_for(targets: np.ndarray) -> tuple[str, str]:
     """The loss that suits the targets, and why."""
     labels = np.unique(targets)
     if len(labels) <= 2:
         return "logistic", "there are two labels"
     if labels.dtype.kind not in "iuf":
-        return "softmax", f"there are {len(labels):,} labels"
+        # Listed, so that a mistyped label does not pass for a class unseen.
+        listed = ", ".join(map(str, labels[:_MOST_CLASSES])) + ", ..." * (
+            len(labels) > _MOST_CLASSES
+        )
+        return "softmax", f"there are {len(labels):,} labels ({listed})"
     is_numbering = labels[0] in (-1, 0, 1) and (np.diff(labels) == 1).all()
-    if is_numbering and len(labels) <= _MOST_NUMBERED_CLASSES:
+    if is_numbering and len(labels) <= _MOST_CLASSES:
         return "softmax", f"the targets {labels[0]:g} to {labels[-1]:g} look like classes"
     return "least-squares", f"the targets take {len(labels):,} numeric values"
 
@@ -147,7 +151,7 @@ def load_task(options: argparse.Namespace) -> Task:
                 f"every target of {options.file!r} is {data.targets.tolist()[0]!r}, so there is "
                 "nothing to learn; check the file and its column of targets."
             )
-        loss, reason = _loss_for(data.targets)
+        loss, reason = loss_for(data.targets)
         notes.append(f"The loss is {loss}, since {reason}; --loss picks another.")
     if options.standardize is None and not standardize and _has_uneven_scales(data.features):
         notes.append("The features differ over 100-fold in size; --standardize will speed SGD up.")
