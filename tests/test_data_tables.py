@@ -1,3 +1,5 @@
+import warnings
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -217,3 +219,29 @@ def test_penguins_give_the_reference_softmax_optimum(data_dir):
     model.fit(data.features, data.targets)
     loss = log_loss(data.targets, model.predict_proba(data.features))
     assert loss + 0.005 * np.sum(model.coef_**2) == pytest.approx(0.1435834173, abs=1e-9)
+
+
+@pytest.mark.parametrize(
+    ("cell", "message"),
+    [
+        ("2024-01-{day:02}", "25 different dates"),
+        ("{day}/1/2024 08:30", "25 different dates"),
+        ("patient {row}", "100 different texts, like an identifier"),
+    ],
+)
+def test_dates_and_small_identifiers_give_a_warning(cell, message):
+    cells = [cell.format(day=row % 25 + 1, row=row) for row in range(100)]
+    frame = pd.DataFrame({"odd": cells, "y": range(100)})
+    with pytest.warns(UserWarning, match=f"'odd' holds {message}") as caught:
+        load_data(frame, target="y")
+    assert caught[0].filename == __file__
+    with warnings.catch_warnings(action="error"):
+        load_data(frame.astype({"odd": "category"}), target="y")
+        load_data(frame.assign(odd=[f"town {row % 25}" for row in range(100)]), target="y")
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+def test_wide_encodings_are_named(tmp_path, encoding):
+    (tmp_path / "wide.txt").write_text("a,y\n1,0\n2,1\n", encoding=encoding)
+    with pytest.raises(ValueError, match="is UTF-16 or UTF-32, not UTF-8"):
+        load_data(tmp_path / "wide.txt", target="y")

@@ -1,5 +1,7 @@
 """Turn a table into features and targets: pick columns, drop gaps, one-hot encode."""
 
+import re
+import warnings
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
@@ -14,6 +16,10 @@ from sgdjax.data.table import Table
 
 # Above this many categories, a column that differs in most rows is taken for an identifier.
 IDENTIFIER_CATEGORIES = 1000
+# Above this many, such a column or one of dates gets a warning.
+SUSPECT_CATEGORIES = 20
+
+_DATE = re.compile(r"\d{4}-\d\d\b|\d{1,4}([-/. ])(\d\d?|[A-Za-z]{3,9})\1\d{1,4}|\d\d?:\d\d\b")
 
 
 def encode(
@@ -42,6 +48,9 @@ def encode(
             "table", columns=described, target=table.names[target_at], header=tuple(table.names)
         )
         _refuse_identifiers(described, len(labels), table.origin)
+        for at, column in zip(positions, described, strict=True):
+            if not isinstance(table.columns[at].dtype, pd.CategoricalDtype):
+                _warn_of_suspect(column, len(labels), table.origin)
     else:
         recipe = like._recipe
     features = _assemble(recipe.columns, values, table.origin)
@@ -149,6 +158,22 @@ def _refuse_identifiers(columns: Sequence[Column], rows: int, origin: str) -> No
                 f"{rows:,} rows, like an identifier, and each would become a feature; "
                 "list the other columns in columns=[...]."
             )
+
+
+def _warn_of_suspect(column: Column, rows: int, origin: str) -> None:
+    if _width(column) <= SUSPECT_CATEGORIES:
+        return
+    if all(map(_DATE.match, column.categories or ())):
+        kind, remedy = "dates or times", "turn it into numbers"
+    elif _width(column) > rows // 2:
+        kind, remedy = "texts, like an identifier", "make it a 'category' column"
+    else:
+        return
+    warnings.warn(
+        f"{origin}: column {column.name!r} holds {_width(column):,} different {kind}, and each "
+        f"becomes a feature; leave it out with columns=[...], or {remedy} in a DataFrame.",
+        stacklevel=4,
+    )
 
 
 def _assemble(columns: Sequence[Column], values: Sequence[Values], origin: str) -> np.ndarray:

@@ -11,6 +11,10 @@ from pathlib import Path
 from typing import Any, TextIO
 
 OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+_RESAVE = (
+    'save it with the UTF-8 encoding ("CSV UTF-8" in a spreadsheet), or read it with pandas and '
+    "pass the DataFrame"
+)
 
 
 def format_suffix(path: Path) -> str:
@@ -19,19 +23,26 @@ def format_suffix(path: Path) -> str:
     return inner.suffix.lower()
 
 
+def _is_wide(start: bytes) -> bool:
+    """Without its byte-order mark, UTF-16 passes for UTF-8 with a NUL beside every letter."""
+    has_mark = start.startswith((b"\xff\xfe", b"\xfe\xff"))
+    return has_mark or (len(start) > 3 and not (any(start[::2]) and any(start[1::2])))
+
+
 @contextmanager
 def open_text(path: Path) -> Iterator[TextIO]:
     opener = OPENERS.get(path.suffix.lower(), open)
     try:
         with opener(path, "rt", encoding="utf-8-sig") as text:
+            if _is_wide(text.buffer.peek(64)[:64]):
+                raise ValueError(f"source='{path}' is UTF-16 or UTF-32, not UTF-8 text; {_RESAVE}.")
             yield text
     except UnicodeDecodeError as error:
         # Damage can garble the text before the archive's checksum is reached.
         verdict = "is" if opener is open else "is damaged or is"
         raise ValueError(
             f"source='{path}' {verdict} not UTF-8 text (byte {error.object[error.start]:#04x}); "
-            'save it with the UTF-8 encoding ("CSV UTF-8" in a spreadsheet), or read it with '
-            "pandas and pass the DataFrame. A compressed file must end in .gz, .bz2 or .xz."
+            f"{_RESAVE}. A compressed file must end in .gz, .bz2 or .xz."
         ) from None
     except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
         if getattr(error, "errno", None):
