@@ -148,9 +148,11 @@ def test_svrg_under_vmap_pays_only_for_the_refreshes_that_are_due():
 
 
 def test_gradient_count_of_a_growing_batch():
-    method = sj.SGD(0.1, sampler=sj.WithoutReplacement(sj.schedules.geometric(2)))
-    counts = method.gradient_count(task("SGD")[0], [0, 1, 4, 6])
+    problem, doubling = task("SGD")[0], sj.WithoutReplacement(sj.schedules.geometric(2))
+    counts = sj.SGD(0.1, sampler=doubling).gradient_count(problem, [0, 1, 4, 6])
     assert counts.tolist() == [0, 1, 1 + 2 + 4 + 8, 15 + 2 * EXAMPLES]
+    with_secants = sj.SGDQN(0.1, skip=2, sampler=doubling).gradient_count(problem, [0, 1, 4, 6])
+    assert (with_secants - counts).tolist() == [0, 0, 4, 4 + EXAMPLES]
 
 
 @pytest.mark.parametrize("seeds", [None, 3])

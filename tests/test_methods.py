@@ -304,6 +304,7 @@ def test_sgd_and_its_average_equal_scikit_learn(learner, estimator, loss, target
         (lambda: sj.Averaged(sj.SGD(0.1), power=1, decay=0.9), "only one"),
         (lambda: sj.Averaged(sj.SGD), "is not a method"),
         (lambda: sj.SVRG(0.1, refresh_probability=0), "refresh_probability=0"),
+        (lambda: sj.SVRG(0.1, refresh_probability=2), "at most 1"),
         (lambda: sj.Optax(0.1), "optimiser=0.1"),
         (lambda: path(logistic(), sj.SGD(0.1, preconditioner=np.ones(3))), "x has 4 entries"),
         (lambda: path(logistic(l1=0.5), sj.SGD(0.1, preconditioner=np.ones(4))), "l1=0.5,"),

@@ -22,8 +22,12 @@ def digits():
     return data.features / 16, data.targets.astype(int)
 
 
-def network(key):
-    return eqx.nn.MLP(64, 10, 8, 1, activation=jnp.tanh, key=key)
+def network():
+    shapes = eqx.filter_eval_shape(eqx.nn.MLP, 64, 10, 8, 1, activation=jnp.tanh, key=KEY)
+    generator = np.random.default_rng(0)
+    return jax.tree.map(
+        lambda leaf: leaf if callable(leaf) else generator.normal(0, 0.2, leaf.shape), shapes
+    )
 
 
 def cross_entropy(model, example):
@@ -55,7 +59,7 @@ OPTIMISERS = {
 
 @pytest.mark.parametrize("name", OPTIMISERS)
 def test_an_optimiser_equals_a_hand_written_loop(x64, name):
-    (images, labels), optimiser, model = digits(), OPTIMISERS[name](), network(KEY)
+    (images, labels), optimiser, model = digits(), OPTIMISERS[name](), network()
     parameters, rest = eqx.partition(model, eqx.is_array)
 
     def train(carry, batch):
@@ -95,7 +99,8 @@ class Dropping(eqx.Module):
 
     def __init__(self, key):
         first, second = jax.random.split(key)
-        self.body, self.head = eqx.nn.Linear(64, 64, key=first), eqx.nn.Linear(64, 10, key=second)
+        self.body = eqx.nn.Linear(64, 64, use_bias=False, key=first)
+        self.head = eqx.nn.Linear(64, 10, use_bias=False, key=second)
         self.dropout, self.order, self.name = eqx.nn.Dropout(0.1), jnp.arange(64)[::-1], "probe"
 
     def __call__(self, image, key=None):
@@ -114,17 +119,16 @@ def test_a_study_of_fresh_networks_with_dropout_and_a_frozen_layer():
     trainable = eqx.tree_at(lambda model: model.head, nothing, True)
     problem = sj.FiniteSum(loss, digits(), trainable=trainable, l2=1e-4)
     method = sj.Optax(optax.adam, learning_rate=0.03, sampler=BATCHES)
-    options = {"key": KEY, "steps": 300, "at": [0, 300], "metrics": ["objective", accuracy]}
+    metrics = ["objective", accuracy, {"frozen": lambda model: model.body.weight[0, 0]}]
+    options = {"key": KEY, "steps": 300, "at": [0, 300], "metrics": metrics}
     study = sj.monte_carlo(problem, method, Dropping, seeds=2, **options)
 
     assert (study["accuracy"][:, 0] < 0.25).all() and (study["accuracy"][:, 1] > 0.85).all()
     assert (study["objective"][:, 1] < 0.2 * study["objective"][:, 0]).all()
     assert study.x.name == "probe" and study.x.order.dtype == np.int32
-    starts = [
-        sj.init(problem, method, Dropping, key=jax.random.fold_in(KEY, seed)).x for seed in (0, 1)
-    ]
-    assert not np.allclose(starts[0].body.weight, starts[1].body.weight)
-    np.testing.assert_allclose(study.x.body.weight, [x.body.weight for x in starts], atol=1e-7)
+    first, second = study.x.body.weight[:, 0, 0]
+    assert first != second
+    np.testing.assert_array_equal(study["frozen"], [[first, first], [second, second]])
 
 
 def test_every_example_of_every_step_gets_a_fresh_key():

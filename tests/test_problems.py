@@ -157,9 +157,10 @@ def test_separable_classes_have_no_optimum():
         sj.optimum(sj.Logistic([[1.0], [-2.0]], [1, 0]))
 
 
-def test_wide_data_needs_no_square_matrix():
+@pytest.mark.parametrize(("width", "density", "vectors"), [(5000, 0.02, 100), (2**20, 4e-5, 8)])
+def test_wide_data_needs_no_square_matrix(width, density, vectors):
     generator = np.random.default_rng(0)
-    features = sparse.random_array((60, 50_000), density=0.002, format="csr", rng=generator)
+    features = sparse.random_array((60, width), density=density, format="csr", rng=generator)
     problem = sj.LeastSquares(features, targets := generator.normal(size=60), l2=0.01)
     tracemalloc.start()
     known, best = sj.constants(problem), sj.optimum(problem)
@@ -167,11 +168,20 @@ def test_wide_data_needs_no_square_matrix():
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
 
-    assert peak < 100 * 8 * features.shape[1]
+    assert peak < vectors * 8 * width
     kernel = (features @ features.T).toarray() / 60
     assert found[:2] == pytest.approx((np.linalg.eigvalsh(kernel)[-1] + 0.01, 0.01), rel=1e-9)
     expected = features.T @ np.linalg.solve(kernel + 0.01 * np.eye(60), targets) / 60
     np.testing.assert_allclose(best.x, expected, atol=1e-10)
+
+
+def test_empty_columns_change_nothing():
+    options = {"l2": L2, "l1": 0.01, "intercept": True}
+    padded = sparse.hstack([sparse.csr_array((EXAMPLES, 3000)), FEATURES])
+    wide, narrow = (sj.Softmax(each, CLASSES, **options) for each in (padded, FEATURES))
+    assert sj.constants(wide).smoothness == pytest.approx(sj.constants(narrow).smoothness)
+    expected = np.r_[np.zeros((3000, 3)), sj.optimum(narrow).x]
+    np.testing.assert_allclose(sj.optimum(wide).x, expected, atol=1e-9)
 
 
 def test_one_very_long_row_does_not_multiply_memory(x64):

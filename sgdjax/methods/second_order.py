@@ -85,11 +85,14 @@ class SecondOrderSGD(Method):
         )
         roots = jnp.sqrt(problem.weighted(curvatures.astype(x.dtype), rows, 1 / len(rows)))
         vectors = problem.rows.combine(jnp.diag(roots), rows).T
-        # The ridge is not of rank one, so each step adds d times the share of one coordinate.
-        turn = problem.penalised((jnp.arange(len(x)) == batch.step % len(x)).astype(x.dtype))
-        ridge = turn * jnp.sqrt(len(x) * problem.l2).astype(x.dtype)
-        vectors = jnp.vstack([vectors, ridge])
-        return jax.lax.scan(lambda root, vector: (_absorb(root, vector), None), root, vectors)[0]
+        root = jax.lax.scan(lambda root, vector: (_absorb(root, vector), None), root, vectors)[0]
+
+        def with_ridge() -> jax.Array:
+            # The ridge is not of rank one, so each step adds d times the share of one coordinate.
+            turn = problem.penalised((jnp.arange(len(x)) == batch.step % len(x)).astype(x.dtype))
+            return _absorb(root, turn * jnp.sqrt(len(x) * problem.l2).astype(x.dtype))
+
+        return jax.lax.cond(problem.l2 > 0, with_ridge, lambda: root)
 
     def update(self, problem: Problem, x: PyTree, root: Any, batch: Batch) -> tuple[PyTree, Any]:
         gradient = problem.batch_gradient(x, batch)
@@ -113,6 +116,7 @@ class SGDQN(Method):
     Gains B start at `step_size`. Every `skip` steps x is noted and shrunk by skip·l2·B. The
     next batch then gives a secant curvature r, clipped to [l2, 100·l2], and 1/B grows by
     skip·r. Every step does x ← x - B·(loss gradient); a secant costs one more gradient.
+    Where the two gradients are equal r is l2; the authors' program postpones such a secant.
 
     Args:
         step_size: the first gain, a number: the gains carry their own decay.
@@ -144,9 +148,12 @@ class SGDQN(Method):
         return self.skip or 16
 
     def gradient_count(self, problem: Problem, steps: Any) -> np.ndarray:
-        steps = np.asarray(steps, np.int64)
-        secants = np.maximum(steps - 1, 0) // self._skip(problem)
-        return super().gradient_count(problem, steps + secants)
+        steps, skip = np.asarray(steps, np.int64), self._skip(problem)
+        secants = np.maximum(steps - 1, 0) // skip
+        if not self.sampler.grows:
+            return super().gradient_count(problem, steps + secants)
+        repeated = self.sampler.sizes(int(steps.max()), problem.num_examples)[skip::skip]
+        return super().gradient_count(problem, steps) + np.append(0, np.cumsum(repeated))[secants]
 
     def validate(self, problem: Problem) -> None:
         super().validate(problem)

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .. import hashing, trees
+from ..precision import is_traced
 from ..problems.base import Problem
 from ..problems.linear import Linear
 from ..sampling import Batch, Examples, Sampler
@@ -103,9 +104,10 @@ class SVRG(_VarianceReduced):
         super().__init__(step_size, sampler=sampler)
         self.refresh_probability = refresh_probability
         if refresh_probability is not None:
-            self.refresh_probability = number(
-                "refresh_probability", refresh_probability, positive=True, below=np.nextafter(1, 2)
-            )
+            chance = number("refresh_probability", refresh_probability, positive=True)
+            if not is_traced(chance) and chance > 1:
+                raise ValueError(f"refresh_probability={chance:g} is too large; make it at most 1.")
+            self.refresh_probability = chance
 
     def __repr__(self) -> str:
         if self.refresh_probability is None:

@@ -91,7 +91,7 @@ def constants(problem: Problem) -> Constants:
     cache, host = notes(problem), on_host(problem)
     if "constants" not in cache:
         cache["constants"] = Constants(
-            smoothness=lambda: _smoothness(host),
+            smoothness=lambda: max(_smoothness(host.compact()[0]), host.l2),
             max_smoothness=lambda: _max_smoothness(host),
             strong_convexity=lambda: _strong_convexity(host),
             variance_bound=lambda: _variance_bound(host),

@@ -1,5 +1,6 @@
 """A linear problem in float64 NumPy, from the data as the user gave it."""
 
+import copy
 import functools
 from typing import Any
 
@@ -32,6 +33,22 @@ class HostLinear:
         self.intercept = problem.intercept
         self.mask = np.ones(self.width)
         self.mask[self.width - self.intercept :] = 0
+
+    def compact(self) -> tuple["HostLinear", Any]:
+        """This problem and the columns that it keeps: only the used ones, if most are empty."""
+        if not is_sparse(self.matrix) or 2 * self.matrix.nnz >= self.width:
+            return self, slice(None)
+        from scipy.sparse import csr_array
+
+        kept = np.union1d(self.matrix.indices, [self.width - 1])
+        parts = (self.matrix.data, np.searchsorted(kept, self.matrix.indices), self.matrix.indptr)
+        other = copy.copy(self)
+        other.matrix = csr_array(parts, shape=(self.length, len(kept)))
+        other.width, other.mask = len(kept), self.mask[kept]
+        other.shape = (len(kept), *self.shape[1:])
+        for name in ("covariance", "quadratic_hessian"):
+            vars(other).pop(name, None)
+        return other, kept
 
     def pull_back(self, slopes: np.ndarray) -> np.ndarray:
         """The weighted mean of slope_j·a_j."""

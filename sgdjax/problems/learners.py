@@ -1,9 +1,4 @@
-"""The linear learners. Each minimises mean loss + l2/2·|x|² + l1·|x|₁.
-
-All take `(features, targets, *, l2=0, l1=0, intercept=False, weights=None, storage="auto")`.
-Features are a NumPy, JAX or pandas array or a SciPy sparse matrix. The intercept is not
-penalised, and sample weights are scaled to a mean of 1.
-"""
+"""The linear learners. Each minimises mean loss + l2/2·|x|² + l1·|x|₁."""
 
 from typing import Any
 
@@ -101,8 +96,21 @@ class LeastSquares(_Regression):
 class Huber(_Regression):
     """Loss (a·x - y)²/2 within ±`threshold` of the target, and linear beyond."""
 
-    def __init__(self, features: Any, targets: Any, *, threshold: float = 1.0, **options: Any):
-        super().__init__(features, targets, **options)
+    def __init__(
+        self,
+        features: Any,
+        targets: Any,
+        *,
+        threshold: float = 1.0,
+        l2: float = 0,
+        l1: float = 0,
+        intercept: bool = False,
+        weights: Any = None,
+        storage: str = "auto",
+    ):
+        super().__init__(
+            features, targets, l2=l2, l1=l1, intercept=intercept, weights=weights, storage=storage
+        )
         self.loss = losses.HuberLoss(number("threshold", threshold, positive=True))
 
     def _make_loss(self) -> losses.Loss:

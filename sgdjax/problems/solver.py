@@ -180,7 +180,7 @@ def _refuse_separable(host: HostLinear, value: float) -> None:
         )
 
 
-def solve(host: HostLinear) -> Optimum:
+def _solve(host: HostLinear) -> Optimum:
     x = np.zeros(host.shape)
     start = host.value(x)
     if start == 0:
@@ -202,5 +202,16 @@ def solve(host: HostLinear) -> Optimum:
         model.loss_multipliers, model.l1_multipliers = model.slopes(scores), model.l1_slopes(x)
         model.sharpness = min(3 * model.sharpness, 1e6)
     _refuse_separable(host, best.value)
-    best.x.flags.writeable = False
     return best
+
+
+def solve(host: HostLinear) -> Optimum:
+    compact, kept = host.compact()
+    best, x = _solve(compact), np.zeros(host.shape)
+    x[kept] = best.x
+    if isinstance(host.loss, SoftmaxLoss):
+        # Shifting all classes alike changes no loss. Runs from zero keep a sum of zero.
+        free = (host.mask == 0) | (host.l2 == host.l1 == 0)
+        x[free] -= x[free].mean(axis=1, keepdims=True)
+    x.flags.writeable = False
+    return dataclasses.replace(best, x=x)
