@@ -111,7 +111,7 @@ def decomposition(
         held.pop("family", None)
     title = ", ".join(f"{name}: {_shown(grid[name][at])}" for name, at in held.items())
     ax.set(xlabel=along, title=plain(title))
-    ax.legend()
+    ax.legend(fontsize="small")
     return ax
 
 
@@ -155,5 +155,5 @@ def tradeoff(result: Tradeoff, ax: Any = None, *, method: str | None = None) -> 
     if measure == "excess" and shown.size and shown.min() > 0:
         ax.set_yscale("log")
         ax.set_ylim(bottom=shown.min() / 2)
-    ax.legend()
+    ax.legend(fontsize="small")
     return ax
