@@ -106,4 +106,5 @@ def table(setting: Setting, stop: int, start: int = 0) -> np.ndarray:
     # Lengths are rounded up to a power of two, so that few shapes are ever compiled.
     padded = max(1024, 1 << (stop - start - 1).bit_length())
     with float64_on_host():
-        return np.asarray(_tabulate(setting, np.arange(start, start + padded)))[: stop - start]
+        steps = np.arange(start, start + padded).astype(np.int32)
+        return np.asarray(_tabulate(setting, steps))[: stop - start]

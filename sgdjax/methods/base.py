@@ -8,6 +8,7 @@ import numpy as np
 
 from ..problems.base import Problem
 from ..sampling import Batch, Sampler, WithReplacement
+from ..settings import Setting, describe, number_or_schedule
 from ..trees import Module, PyTree
 
 
@@ -48,6 +49,20 @@ def as_sampler(sampler: Any) -> Sampler:
             f"sampler={sampler!r} is not a sampler; pass one such as WithReplacement(32)."
         )
     return sampler
+
+
+class SteppedMethod(Method):
+    """A method that is set by a step size and a sampler."""
+
+    step_size: Setting
+    sampler: Sampler
+
+    def __init__(self, step_size: Setting, *, sampler: Sampler | None = None):
+        self.step_size = number_or_schedule("step_size", step_size)
+        self.sampler = as_sampler(sampler)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({describe(self.step_size)}, sampler={self.sampler!r})"
 
 
 def refuse_l1(method: Method, problem: Problem) -> None:

@@ -9,26 +9,16 @@ from .. import trees
 from ..problems.base import Problem
 from ..problems.kmeans import KMeans
 from ..sampling import Batch, Sampler
-from ..settings import Setting, at_step, describe, number_or_schedule
+from ..settings import at_step
 from ..trees import PyTree
-from .base import Method, as_sampler
+from .base import Method, SteppedMethod, as_sampler
 
 
-class SplitLasso(Method):
+class SplitLasso(SteppedMethod):
     """The paper's lasso: x = u - v, with u ← [u - α(l1 + G)]₊ and v ← [v - α(l1 - G)]₊.
 
     Its iterates are only nearly sparse; `SGD` on the same problem takes proximal steps.
     """
-
-    step_size: Setting
-    sampler: Sampler
-
-    def __init__(self, step_size: Setting, *, sampler: Sampler | None = None):
-        self.step_size = number_or_schedule("step_size", step_size)
-        self.sampler = as_sampler(sampler)
-
-    def __repr__(self) -> str:
-        return f"SplitLasso({describe(self.step_size)}, sampler={self.sampler!r})"
 
     def init(self, problem: Problem, x: PyTree) -> tuple[PyTree, PyTree]:
         positive = jax.tree.map(jax.nn.relu, x)

@@ -11,22 +11,12 @@ from ..precision import is_traced
 from ..problems.base import Problem
 from ..problems.linear import Linear
 from ..sampling import Batch, Examples, Sampler
-from ..settings import Setting, at_step, describe, number, number_or_schedule
+from ..settings import Setting, at_step, describe, number
 from ..trees import PyTree
-from .base import Method, as_sampler
+from .base import SteppedMethod
 
 
-class _VarianceReduced(Method):
-    step_size: Setting
-    sampler: Sampler
-
-    def __init__(self, step_size: Setting, *, sampler: Sampler | None = None):
-        self.step_size = number_or_schedule("step_size", step_size)
-        self.sampler = as_sampler(sampler)
-
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}({describe(self.step_size)}, sampler={self.sampler!r})"
-
+class _VarianceReduced(SteppedMethod):
     def validate(self, problem: Problem) -> None:
         super().validate(problem)
         if self.sampler.grows or problem.needs_key:
