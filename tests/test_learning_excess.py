@@ -128,6 +128,15 @@ def test_the_five_default_methods_all_end_at_the_optimum(held_out):
     assert np.isnan(result["excess"]).all()
 
 
+def test_a_batch_method_at_rest_is_not_run_on(held_out):
+    # Billions of steps, with too many budgets on the way for any two to be a doubling apart.
+    settings = {"examples": 40, "budgets": np.geomspace(40, 8e10, 100), "seeds": 2}
+    result = tradeoff(held_out[0], {"GD": sj.GD(0.5)}, **settings, **OPTIONS)
+    assert result.steps.max() == 2 * 10**9
+    best = held_out[0].expected_risk(sj.optimum(held_out[0].train).x)
+    assert result.mean("risk")[0, 0, -1] == pytest.approx(float(best), 1e-5)
+
+
 def test_a_budget_in_seconds_becomes_steps(held_out):
     settings = {"examples": 40, "budgets": [1e-12, 10], "unit": "seconds", "seeds": 2}
     result = tradeoff(held_out[0], {"GD": sj.GD(0.5)}, **settings, **OPTIONS)

@@ -58,7 +58,7 @@ def costs_to_accuracy(population, methods, key, quick):
 
 def costs_to_excess(population, methods, key, quick):
     """The same until the mean excess error is that small, with the best number of examples."""
-    doublings, seeds = (3, 8) if quick else (10, 32)
+    doublings, seeds = (3, 8) if quick else (9, 32)
     sizes = 200 * 2 ** np.arange(doublings)
     # The optimum of n examples has an excess of about d/2n, so all of these can be met.
     targets = np.geomspace(WIDTH / sizes[0], 2 * WIDTH / sizes[-1], 12)

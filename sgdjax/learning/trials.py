@@ -30,7 +30,7 @@ _CHUNK_BYTES = 2**28
 # A full-batch run is at rest once doubling its length changes the objective by this share of
 # a rounding error. Such a run is not continued, since nothing that is measured could move.
 _AT_REST = 1e-3
-_FIRST_REST_CHECK = 16
+_FIRST_POWER = 3
 
 
 def method_for(problem: Problem, method: Any) -> Method:
@@ -78,6 +78,13 @@ def _excess(state: State, references: PyTree) -> jax.Array:
     return jax.vmap(one)(state.context, state.moving, references)
 
 
+def _is_at_rest(state: State, anchor: PyTree) -> jax.Array:
+    values = jax.vmap(lambda problem, x: problem.value(x))(state.context, state.moving)
+    least = _AT_REST * jnp.finfo(values.dtype).eps * jnp.abs(values)
+    # The first anchor is the start, from which a warm-up may not have moved yet.
+    return ~jnp.any(jnp.abs(_excess(state, anchor)) > least) & (state.step > 2**_FIRST_POWER)
+
+
 @safe_jit()
 def stopped_within(
     runs: Runs, method: Method, minimisers: PyTree, tolerances: jax.Array, at: jax.Array
@@ -109,22 +116,23 @@ def iterates_at(runs: Runs, method: Method, stops: jax.Array) -> PyTree:
         state = runs.advance(method, state, stop)
         return state, state.moving
 
-    def until_rest(carry: tuple[State, Any], stop: jax.Array) -> tuple[Any, PyTree]:
-        def double(carry: tuple[State, Any]) -> tuple[State, Any]:
-            before = carry[0]
-            doubled = before.step + jnp.clip(before.step, 1, 2**29)
-            after = runs.advance(method, before, jnp.minimum(doubled, stop))
-            moved = jnp.abs(_excess(after, before.moving))
-            value = jax.vmap(lambda own, x: own.value(x))(after.context, after.moving)
-            is_moving = moved > _AT_REST * jnp.finfo(value.dtype).eps * jnp.abs(value)
-            is_telling = (after.step == doubled) & (after.step >= _FIRST_REST_CHECK)
-            return after, is_telling & ~is_moving.any()
+    def until_rest(carry: Any, stop: jax.Array) -> tuple[Any, PyTree]:
+        def leg(carry: Any) -> Any:
+            state, anchor, _ = carry
+            # The next power of two, but early steps are too soon to tell.
+            due = jnp.left_shift(1, jnp.clip(32 - jax.lax.clz(state.step), _FIRST_POWER, 30))
+            state = runs.advance(
+                method, state, jnp.where(due > state.step, jnp.minimum(due, stop), stop)
+            )
+            is_due = state.step == due
+            at_rest = jax.lax.cond(is_due, _is_at_rest, lambda *_: jnp.array(False), state, anchor)
+            return state, trees.select(is_due, state.moving, anchor), at_rest
 
-        carry = jax.lax.while_loop(lambda now: (now[0].step < stop) & ~now[1], double, carry)
+        carry = jax.lax.while_loop(lambda now: (now[0].step < stop) & ~now[2], leg, carry)
         return carry, carry[0].moving
 
     if method.sampler is None:
-        found = jax.lax.scan(until_rest, (state, jnp.array(False)), stops)[1]
+        found = jax.lax.scan(until_rest, (state, state.moving, jnp.array(False)), stops)[1]
     else:
         found = jax.lax.scan(stochastic, state, stops)[1]
     return jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), found)
