@@ -122,6 +122,12 @@ def test_a_diverged_method_is_ranked_last_and_names_stay_text():
     np.testing.assert_array_equal(ax.lines[0].get_ydata(), found.studies["<b>$x$"].mean("gap")[1:])
 
 
+def test_a_difference_that_rare_paths_carry_is_unclear_and_says_why():
+    found = compare({"calm": sj.SGD(0.05), "wild": sj.SGD(0.7)})
+    assert (found.differences[0].verdict, found.differences[0].share_lower) == ("unclear", 0)
+    assert "a few seeds dominate" in " ".join(str(found).split())
+
+
 def test_rounding_is_not_taken_for_a_difference():
     exact = sj.LeastSquares(FEATURES, FEATURES @ [1, -2, 0.3])
     found = sj.compare(exact, PAIR, **OPTIONS | {"gradients": 2000})

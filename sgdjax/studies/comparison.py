@@ -19,6 +19,7 @@ from .trials import final_mean, final_values, is_unresolved
 
 # Smaller p-values rest on tails that the seeds cannot vouch for.
 _SMALLEST_P = 1e-4
+_ONE_SIDED = 0.9
 
 
 @dataclasses.dataclass(frozen=True)
@@ -141,9 +142,12 @@ class Comparison(Tabular):
                 tuned = f"Tuned to {in_words(tuning.best)} on {apart:,} other seeds."
                 own = [tuned, *tuning._edge_notes(), *own]
             found = None if name == reference else self.difference(name, reference)
-            if found and found.verdict == "unclear" and found.mean and found.share_lower in (0, 1):
-                side = "Lower on every seed" if found.share_lower else "Lower on no seed"
-                own.append(f"{side}, but a few seeds dominate the difference; add seeds.")
+            is_unclear = found is not None and found.verdict == "unclear" and found.mean != 0
+            if found and is_unclear and abs(found.share_lower - 0.5) >= _ONE_SIDED - 0.5:
+                own.append(
+                    f"Lower on {found.share_lower:.0%} of the seeds, but a few seeds dominate the "
+                    "mean difference; more seeds may settle it."
+                )
             if study.diverged.any():
                 own.append(f"{study.diverged.sum():,} of {study.seeds:,} seeds diverged.")
             if is_unresolved(study, self.metric):
