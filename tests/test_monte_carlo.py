@@ -138,16 +138,15 @@ def test_what_a_trace_cannot_do(options):
         jax.jit(lambda key: study(key=key, **options))(KEY)
 
 
-@pytest.mark.parametrize("storage", ["dense", "sparse"])
-@pytest.mark.parametrize("learner", [sj.Logistic, sj.Softmax])
-def test_metrics_never_use_tf32_or_bfloat16_products(learner, storage):
-    problem = learner(FEATURES, LABELS, l2=0.1, storage=storage)
-    metrics = sj.metrics.resolve_metrics(problem, None, [*METRICS, "risk"])
-    traced = jax.jit(recording._measure_seeds).trace(
-        problem, metrics, jnp.zeros((3, *problem.shape)), None
-    )
+@pytest.mark.parametrize(
+    "problem", [PROBLEM, sj.FiniteSum(lambda x, row: jnp.sum(jnp.outer(row, row) @ x), FEATURES)]
+)
+def test_metrics_never_use_tf32_or_bfloat16_products(problem):
+    own = {"own": lambda x: FEATURES @ x}
+    metrics = sj.metrics.resolve_metrics(problem, np.zeros(4), ["risk", "grad_norm_sq", own])
+    traced = jax.jit(recording._measure_seeds).trace(problem, metrics, jnp.zeros((3, 4)), None)
     products = re.findall(r"dot_general.*", traced.lower(lowering_platforms=("cuda",)).as_text())
-    assert products or storage == "sparse"
+    assert len(products) >= 3
     assert all("[HIGHEST, HIGHEST]" in product for product in products)
 
 

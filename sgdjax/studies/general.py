@@ -1,5 +1,6 @@
 """The general path: `vmap` of the loop, over chunks of seeds on every core or device."""
 
+import functools
 from typing import Any
 
 import jax
@@ -22,11 +23,6 @@ from .engines import SEED_AXES, Engine, Job, Piece, chunked, plain, restored
 _ROWS_AT_A_TIME = 64
 _CACHE_BYTES = 2**23
 _CHUNK_BYTES = 2**28
-# Use the widest vectors, and sum a row in one vectorised loop rather than in scalar windows.
-_CPU_TUNING = {
-    "xla_cpu_prefer_vector_width": 512,
-    "xla_disable_hlo_passes": "tree_reduction_rewriter",
-}
 # How a chunk, which is a state and its probe, lies on a mesh.
 _LAYOUT: Any = (State(SHARED, BY_SEED, BY_SEED, BY_SEED, BY_SEED), BY_SEED)  # type: ignore[arg-type]
 
@@ -59,10 +55,20 @@ def advance_seeds(
     return jax.lax.while_loop(lambda carry: carry[0].step < stop, run_block, (state, probe))
 
 
-@safe_jit(static_argnums=0, compiler_options=_CPU_TUNING)
 def _advance(mesh: Mesh | None, *arguments: Any) -> tuple[State, PyTree]:
     inputs = (SHARED, SHARED, *_LAYOUT, BY_SEED, SHARED)
     return over_seeds(advance_seeds, mesh, inputs, _LAYOUT)(*arguments)
+
+
+@functools.cache
+def _tuned_advance(cores_are_busy: bool) -> Any:
+    """Use the widest vectors, and sum a row in one vectorised loop rather than in scalar windows.
+
+    Splitting an operation over cores that each have a chunk already only adds handovers.
+    """
+    skipped = ["tree_reduction_rewriter"] + ["cpu-parallel-task-assigner"] * cores_are_busy
+    options = {"xla_cpu_prefer_vector_width": 512, "xla_disable_hlo_passes": ",".join(skipped)}
+    return safe_jit(static_argnums=0, compiler_options=options)(_advance)
 
 
 def _chunk_size(job: Job, seeds: int, on_cpu: bool, workers: int) -> int:
@@ -109,8 +115,9 @@ class GeneralEngine(Engine):
             self.chunks.append(placed((state, probe), mesh, _LAYOUT))
         self.words = np.concatenate([state.words for state, _ in self.chunks])[: len(seeds)]
         example = (*self.chunks[0], np.zeros(self.size, np.int32), np.int32(0))
+        advance = _tuned_advance(len(self.chunks) >= self.threads > 1)
         # Compiled here, under the caller's settings, which other threads do not share.
-        self.compiled = _advance.lower(mesh, self.problem, self.method, *example).compile()
+        self.compiled = advance.lower(mesh, self.problem, self.method, *example).compile()
 
     def advance(self, start: int, stop: int, probe_steps: np.ndarray) -> None:
         x64, steps = jax.config.jax_enable_x64, chunked(probe_steps, self.size)  # type: ignore[attr-defined]

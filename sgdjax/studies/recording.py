@@ -71,7 +71,9 @@ def _measure_seeds(problem: Problem, metrics: Metrics, moving: PyTree, context: 
     seeds = len(jax.tree.leaves(moving)[0])
     fitting = max(_WORKING_BYTES // (8 * problem.floats_per_pass), 1)
     size = max(size for size in range(1, min(seeds, fitting) + 1) if seeds % size == 0)
-    return jax.lax.map(lambda own: metrics(problem, *own), (moving, context), batch_size=size)
+    # By default an accelerator would round the products in a user's loss to TF32 or bfloat16.
+    with jax.default_matmul_precision("highest"):
+        return jax.lax.map(lambda own: metrics(problem, *own), (moving, context), batch_size=size)
 
 
 @safe_jit(static_argnums=0)
