@@ -13,6 +13,12 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def kernel_cache(tmp_path_factory):
+    """Tests neither read nor fill the user's cache of compiled kernels."""
+    os.environ.setdefault("SGDJAX_CACHE", str(tmp_path_factory.mktemp("kernels")))
+
+
 @pytest.fixture(scope="session")
 def data_dir():
     """The folder of real data sets, which are not part of the repository."""

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from ..precision import is_traced
@@ -18,11 +17,10 @@ from .claims import Claim, Subject, checked_level, samples_for
 def assert_true(condition: Any, message: str) -> None:
     import chex
 
-    # chex formats its messages, so braces in ours must not look like fields.
-    message = message.replace("{", "(").replace("}", ")")
-    chex.assert_trees_all_equal(
-        condition, np.array(True), custom_message=message, include_default_message=False
-    )
+    if is_traced(condition):
+        chex.assert_trees_all_equal(condition, np.array(True), custom_message=message)
+    else:
+        chex.assert_equal("passed" if condition else "failed", "passed", custom_message=message)
 
 
 def assert_on_host(holds: Callable[[Any], bool], traced: Any, message: str) -> None:
@@ -47,7 +45,7 @@ def _assert_claims(subject: Subject, claims: list[Claim], level: float) -> None:
         else:
             with jax.core.eval_context():
                 reason = verdict_on(subject, claim, samples, share).reason
-            assert_true(np.array(not reason), f"{message} {reason}.")
+            assert_true(not reason, f"{message} {reason}.")
 
 
 def assert_within_bounds(
@@ -75,15 +73,15 @@ def assert_within_bounds(
         )
     if not claims:
         causes = "; ".join(list(dict.fromkeys(reasons.values()))[:3])
-        return assert_true(np.array(False), f"No theorem applies (hypotheses not met): {causes}.")
+        return assert_true(False, f"No theorem applies (hypotheses not met): {causes}.")
     if not any(np.isfinite(each.ceilings[0].values).any() for each in claims):
-        return assert_true(np.array(False), "The bound is infinite at every recorded step.")
+        return assert_true(False, "The bound is infinite at every recorded step.")
     _assert_claims(subject, claims, level)
     if bound is None:
         # A bound that grows without limit holds for an unstable run too, and must not pass it.
-        assert_true(np.array(not subject.warnings), " ".join(subject.warnings))
-        xp: Any = jnp if is_traced(study.diverged_at) else np
-        assert_true(xp.asarray(xp.all(xp.asarray(study.diverged_at) < 0)), "Some seeds diverged.")
+        assert_true(not subject.warnings, " ".join(subject.warnings))
+        lost = study.diverged_at if is_traced(study.diverged_at) else np.asarray(study.diverged_at)
+        assert_true((lost < 0).all(), "Some seeds diverged.")
     return None
 
 
@@ -102,5 +100,5 @@ def assert_matches_exact(study: Study, *, claim: Any = None, level: float = 0.01
         except HypothesesNotMet as error:
             claims, cause = [], str(error)
     if not claims:
-        return assert_true(np.array(False), f"The exact curve cannot judge this study: {cause}.")
+        return assert_true(False, f"The exact curve cannot judge this study: {cause}.")
     return _assert_claims(subject, claims, level)

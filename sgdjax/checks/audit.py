@@ -159,4 +159,4 @@ def assert_passes_audit(
         holds = lambda values: auditor.judge(jax.tree.map(np.asarray, values)).ok  # noqa: E731
         return assert_on_host(holds, evidence, f"{message} audit() outside jit says how.")
     result = auditor.judge(jax.device_get(evidence))
-    return assert_true(np.array(result.ok), " ".join([message, *result.findings]))
+    return assert_true(result.ok, " ".join([message, *result.findings]))

@@ -22,11 +22,11 @@ _MOST_BOUNDS = 3
 _DATA_SHARE = 0.55
 
 
-def _draw_study(ax: Any, study: Study, metric: str, paths: int, color: Any) -> Any:
+def _draw_study(ax: Any, study: Study, metric: str, paths: int, label: str | None) -> None:
     steps, mean = study.steps, study.mean(metric)
-    label = f"mean of {study.seeds:,} seeds, with its 95% band"
+    label = plain(label or f"mean of {study.seeds:,} seeds, with its 95% band")
     lost = np.asarray(study.diverged_at)[np.asarray(study.diverged)]
-    (line,) = ax.plot(steps, mean, color=color, linewidth=2.2, label=label, zorder=3)
+    (line,) = ax.plot(steps, mean, linewidth=2.2, label=label, zorder=3)
     ax.fill_between(steps, *study.interval(metric), color=line.get_color(), alpha=0.3, linewidth=0)
     for index, path in enumerate(study[metric][:paths]):
         style = {"color": "0.6", "linewidth": 0.7, "alpha": 0.7, "zorder": 1}
@@ -36,12 +36,12 @@ def _draw_study(ax: Any, study: Study, metric: str, paths: int, color: Any) -> A
         ax.axvline(lost.min(), color="tab:red", linestyle=":", label=label)
     if metric == "gap" and study.setup is not None and (blurred := study.below_resolution()).any():
         ax.plot(steps[blurred], mean[blurred], "x", color="0.2", label="below resolution", zorder=4)
-    return line
 
 
 def _bound_label(verdict: Verdict, top: float) -> str:
     ratio = verdict.ratio or 0
-    remarks = [f"ends {ratio:{',.0f' if 100 <= ratio < 1e6 else '.2g'}}× the mean"]
+    shown = f"{float(f'{ratio:.2g}'):,g}"
+    remarks = [f"ends {shown}× the mean"]
     remarks += ["vacuous"] * verdict.vacuous + [VIOLATED] * (verdict.status == VIOLATED)
     remarks += ["above the plot"] * bool(verdict.bound[verdict.steps > 0].min(initial=np.inf) > top)
     return f"{verdict.name} bound ({', '.join(remarks)})"
@@ -81,7 +81,7 @@ def convergence(
     metric: str | None = None,
     report: Report | bool | None = None,
     paths: int = 5,
-    color: Any = None,
+    label: str | None = None,
 ) -> Any:
     """The mean with its band, a few single paths, and the theory, on log axes. Returns the axis.
 
@@ -90,6 +90,7 @@ def convergence(
         report: the result of `check`, which is otherwise run here; False draws no theory. The
             three tightest bounds are drawn, and one too high to fit is named in the legend.
         paths: how many single seeds to draw.
+        label: the mean's name in the legend, for several studies on one axis.
     """
     metric = metric or ("gap" if "gap" in study.values else next(iter(study.values), "gap"))
     mean = study.mean(metric)
@@ -114,7 +115,7 @@ def convergence(
         ax.set_yscale("log")
     else:
         ax.set_autoscaley_on(True)
-    _draw_study(ax, study, metric, paths, color)
+    _draw_study(ax, study, metric, paths, label)
     if isinstance(report, Report):
         _draw_theory(ax, report, bounds, metric, study.steps)
     ax.set_xlim(

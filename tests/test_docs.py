@@ -1,0 +1,70 @@
+"""Every example in the README, the manual and the notebooks runs."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+import sgdjax as sj
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
+
+
+def read(path):
+    return path.read_text(encoding="utf-8")
+
+
+def cells(notebook):
+    return [cell for cell in json.loads(read(notebook))["cells"] if cell["cell_type"] == "code"]
+
+
+def examples(path):
+    if path.suffix == ".ipynb":
+        return ["".join(cell["source"]) for cell in cells(path)]
+    return re.findall(r"^```python\n(.*?)^```", read(path), re.DOTALL | re.MULTILINE)
+
+
+@pytest.mark.parametrize("path", filter(examples, PAGES + NOTEBOOKS), ids=lambda path: path.name)
+def test_the_examples_run(path, tmp_path, monkeypatch):
+    from matplotlib import pyplot
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("SGDJAX_QUICK", "1")
+    namespace = {"__name__": "__main__"}
+    for number, code in enumerate(examples(path), 1):
+        exec(compile(code, f"{path.name}, example {number}", "exec"), namespace)
+    pyplot.close("all")
+
+
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.name)
+def test_notebooks_are_saved_with_their_plots(path):
+    outputs = [output for cell in cells(path) for output in cell["outputs"]]
+    assert any("image/png" in output.get("data", {}) for output in outputs)
+    assert not any(output["output_type"] == "error" for output in outputs)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
+def test_links_lead_somewhere(page):
+    prose = re.sub(r"```.*?```|`[^`]*`", "", read(page), flags=re.DOTALL)
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
+        linked = page.parent / target if target else page
+        assert linked.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", read(linked), re.MULTILINE)
+            slugs = [re.sub(r"[^\w\- ]", "", each).lower().replace(" ", "-") for each in headings]
+            assert anchor in slugs, f"{target}#{anchor}"
+
+
+def test_the_reference_lists_every_public_name():
+    listed = set(re.findall(r"`([\w.]+)[`(]", read(ROOT / "docs" / "reference.md")))
+    for name in sj.__all__:
+        inner = getattr(getattr(sj, name), "__all__", None)
+        names = [name] if inner is None else [f"{name}.{each}" for each in inner]
+        assert set(names) <= listed
+
+
+def test_the_readme_lists_every_page():
+    assert all(f"docs/{page.name}" in read(PAGES[0]) for page in PAGES[1:])
