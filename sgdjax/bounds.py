@@ -16,6 +16,7 @@ import numpy as np
 
 from .methods.variance_reduced import SAGA, SVRG
 from .metrics import RUNNING_GRADIENT
+from .schedules import Decreasing
 from .settings import table
 from .theory.curves import Bound
 from .theory.descent import any_descent, descent
@@ -75,6 +76,7 @@ def _harmonic_constants(given: Given) -> tuple[float, float]:
         f"the steps fall like 2/({convexity:.4g}·k), faster than γ={given.strong_convexity:.4g} "
         "allows; use schedules.decreasing with that γ",
     )
+    given.holds_for_ever = isinstance(schedule, Decreasing) and not given.grows
     return smoothness, convexity
 
 

@@ -190,6 +190,7 @@ def test_steps_needed_is_the_first_step_that_is_accurate_enough():
         bounds.strongly_convex(problem, sj.SGD(1e-4), x0),
         bounds.decreasing_step(problem, sj.SGD(sj.schedules.decreasing(1, 1)), x0),
     ):
+        assert bound.noise_floor > 0 or bound.steps_needed(1e-9) > 1e9
         steps = bound.steps_needed(1e-3)
         assert bound(steps) <= 1e-3 < bound(steps - 1)
         assert bound.steps_needed(1e3) == 0

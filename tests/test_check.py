@@ -1,5 +1,6 @@
 import dataclasses
 import json
+import math
 
 import chex
 import jax
@@ -224,6 +225,35 @@ def test_a_study_above_the_stable_step_says_that_its_mean_cannot_be_trusted():
     assert "cannot be trusted" not in str(below) + str(sj.check(below))
     with pytest.raises(AssertionError, match="stable"):
         sj.assert_matches_exact(above)
+
+
+def test_a_schedule_that_is_unstable_only_at_first_is_noted_and_passes():
+    problem = least_squares(*random_rows(1, 60)[:2])
+    known = sj.constants(problem)
+    method = sj.SGD(
+        sj.schedules.decreasing(0.9 / sj.max_stable_step(problem), known.strong_convexity)
+    )
+    study = sj.monte_carlo(problem, method, key=KEY, steps=200)
+    sj.assert_matches_exact(study)
+    assert sj.check(study).ok and "soon after the longest steps" in str(study)
+
+
+@pytest.mark.parametrize("is_singular", [True, False])
+def test_stalling_in_float32_is_no_violation_of_the_exact_curve(is_singular):
+    rows, truth = np.random.default_rng(0).normal(size=(60, 3)), np.array([1.0, -2.0, 3.0])
+    problem = least_squares(np.c_[rows, rows[:, 0]] if is_singular else rows, rows @ truth)
+    step_size = 0.02 / sj.constants(problem).max_smoothness
+    scaled = sj.SGD(1e4 * step_size, preconditioner=np.full(3, 1e-4))
+    method = sj.SGD(step_size) if is_singular else scaled
+    study = sj.monte_carlo(problem, method, key=KEY, steps=20_000, seeds=16)
+    assert study.below_resolution()[-1]
+    sj.assert_matches_exact(study)
+
+
+def test_a_users_bound_is_plain_python(cancer):
+    sj.assert_within_bounds(cancer, lambda k: 100 / math.sqrt(k) + (k + 1) ** -1)
+    with pytest.raises(AssertionError, match="violated"):
+        sj.assert_within_bounds(cancer, lambda k: 0.1 / math.sqrt(k))
 
 
 def test_overflow_is_no_violation_of_a_bound_beyond_the_floating_point_range():

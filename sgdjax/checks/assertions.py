@@ -79,7 +79,7 @@ def assert_within_bounds(
     _assert_claims(subject, claims, level)
     if bound is None:
         # A bound that grows without limit holds for an unstable run too, and must not pass it.
-        assert_true(not subject.warnings, " ".join(subject.warnings))
+        assert_true(subject.is_stable, str(subject.instability))
         lost = study.diverged_at if is_traced(study.diverged_at) else np.asarray(study.diverged_at)
         assert_true((lost < 0).all(), "Some seeds diverged.")
     return None

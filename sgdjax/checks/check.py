@@ -61,7 +61,8 @@ def _predictions(subject: Subject) -> list[Prediction]:
 
 def _notes(subject: Subject, claims: list[Claim], samples: dict[str, Any]) -> Iterator[str]:
     study, steps = subject.study, subject.steps
-    yield from subject.warnings
+    if subject.instability:
+        yield str(subject.instability)
     lost = np.asarray(study.diverged_at)[np.asarray(study.diverged)]
     if len(lost):
         yield f"{len(lost):,} of {study.seeds:,} seeds diverged, the first by step {lost.min():,}."
@@ -83,7 +84,7 @@ def _notes(subject: Subject, claims: list[Claim], samples: dict[str, Any]) -> It
             )
         highest = hall_interval(np.asarray(samples["gap"])[:, :known])[1]
         hidden = (ceiling.values > 3 * highest) & ~ceiling.below_resolution & (steps[:known] > 0)
-        if hidden.any():
+        if hidden.any() and not subject.instability:
             yield (
                 f"The mean cannot be trusted: at step {steps[hidden.argmax()]:,} it is far below "
                 "the exact one. Paths too rare to sample carry that, or the run has less noise "
@@ -130,5 +131,5 @@ def check(study: Study, *, claim: Any = None, constants: Any = None, level: floa
         where = "levels off near" if each.name == "plateau" else f"at step {last:,} is near"
         notes.append(f"Prediction, not a bound ({each.name}): the gap {where} {gap}.")
     title = f"The theory against {study.seeds:,} seed{'s' * (study.seeds != 1)}"
-    is_sound = not (subject.warnings or np.any(study.diverged))
+    is_sound = subject.is_stable and not np.any(study.diverged)
     return Report(tuple(verdicts), tuple(predicted), tuple(notes), level, title, is_sound)

@@ -18,7 +18,7 @@ from ..theory.dynamics import HypothesesNotMet, require
 from ..theory.given import CATALOGUE, Given, Start
 from ..theory.quadratic import exact_model
 from ..theory.resolution import resolution
-from ..theory.stability import warnings
+from ..theory.stability import instability
 from ..trees import coarsest_dtype
 from .betting import bet, log_mean_exp
 
@@ -80,6 +80,15 @@ def checked_level(level: float) -> float:
     return float(number("level", level, positive=True, below=1))
 
 
+def _value_at(bound: Callable[[int], Any], step: int) -> float:
+    """A formula such as c/k says nothing at step 0, which is no error."""
+    try:
+        with np.errstate(divide="ignore", over="ignore"):
+            return float(bound(step))
+    except (ZeroDivisionError, OverflowError):
+        return np.inf
+
+
 def _position(x: Any) -> Any:
     return x
 
@@ -96,7 +105,8 @@ class Subject:
         self.given = Given(
             Start(problem, x0, constants), self.method, int(self.steps[-1]), self.steps
         )
-        self.warnings = warnings(problem, self.method, int(self.steps[-1]))
+        self.instability = instability(problem, self.method, int(self.steps[-1]))
+        self.is_stable = not (self.instability and self.instability.lasts)
         dtype = coarsest_dtype(study.moving)
         self._relative = _ROUNDINGS * float(jnp.finfo(dtype).eps)
         self._highest = float(jnp.finfo(dtype).max) ** 0.75
@@ -145,9 +155,7 @@ class Subject:
             return Claim(bound.name, (self.ceiling(bound.metric, bound(self.steps)),), bound)
         if not callable(bound):
             raise TypeError(f"bound={bound!r} is not a function; pass k -> value, or a Bound.")
-        with np.errstate(divide="ignore"):
-            # NumPy integers, so that c/k is infinite at 0 and not an error.
-            values = np.array([float(bound(step)) for step in self.steps])
+        values = np.array([_value_at(bound, step) for step in self.steps.tolist()])
         if not (values >= 0).all():
             index = np.flatnonzero(~(values >= 0))[0]
             raise ValueError(
@@ -170,7 +178,7 @@ class Subject:
         """The gap, and the spread about E X^k, which also grows when the gap is too low."""
         hessian = exact_model(self.setup.problem).hessian
         self.given.require_sgd(extras=True)
-        require(not self.warnings, "the step is above the largest mean-square stable one")
+        require(self.is_stable, "the step is above the largest mean-square stable one")
         exact = exact or self.given.exact[0]
         gaps, centres = exact.mean("gap"), exact.mean("x")
 

@@ -126,6 +126,8 @@ class Given(Dynamics):
     ):
         super().__init__(start.problem, method, max(look, _FIRST_LOOK) if steps is None else steps)
         self.start, self.whole_method, self.steps = start, method, steps
+        # Whether what is found up to the horizon holds at every later step too.
+        self.holds_for_ever = self.is_steady
         self._at = np.array([self.horizon] if at is None else at)
 
     def require_sgd(self, *, extras: bool = False, l1: bool = False) -> None:
@@ -233,7 +235,7 @@ def theorem(proof: Callable[[Given], Bound]) -> Theorem:
         given = Given(Start(problem, x0, constants), method, steps)
         bound = named(given)
         weights = None if given.weighting is None else given.weighting.weights
-        if steps is None and given.is_steady and not callable(weights):
+        if steps is None and given.holds_for_ever and not callable(weights):
             return bound
 
         def curve(k: np.ndarray) -> np.ndarray:

@@ -12,12 +12,15 @@ import numpy as np
 
 from ..methods.averaged import unwrapped
 from ..methods.base import Method
+from ..precision import to_host
 from ..problems.base import Problem
 from ..problems.constants import constants
 from ..problems.facts import NoOptimum
 from ..problems.optimum import optimum
 from ..settings import table
 from ..trees import PyTree, flat_on_host
+from .dynamics import HypothesesNotMet
+from .quadratic import exact_model
 
 # Measured stalls lie at least this many times below the worst case.
 _STALL_MARGIN = 1000
@@ -59,6 +62,25 @@ def _latest_step_sizes(method: Method, steps: np.ndarray) -> np.ndarray:
     return latest
 
 
+def _least_curvature(problem: Problem) -> float:
+    """Singular least squares never moves along its flat directions, and stalls like the rest."""
+    try:
+        values = exact_model(problem).spectrum[0]
+    except HypothesesNotMet:
+        return 0.0
+    return float(values[0]) if len(values) else 0.0
+
+
+def _least_gain(method: Method) -> float:
+    """The least by which a preconditioner scales a direction that it moves at all."""
+    matrix = getattr(unwrapped(method)[0], "preconditioner", None)
+    if matrix is None:
+        return 1.0
+    matrix = to_host(matrix)
+    gains = np.abs(matrix) if matrix.ndim == 1 else np.linalg.svd(matrix, compute_uv=False)
+    return float(gains[gains > 1e-12 * gains.max()].min(initial=np.inf))
+
+
 def resolution(
     problem: Problem, method: Method, x0: PyTree, steps: np.ndarray, dtype: Any
 ) -> Resolution:
@@ -76,6 +98,7 @@ def resolution(
         spacing = float(info.eps) * np.linalg.norm(flat_on_host(eqx.filter(best.x, eqx.is_array)))
         measuring += best.certificate + 4 * np.finfo(float).eps * abs(best.value)
         measuring += smoothness * spacing**2
-        if strong_convexity > 0:
-            stalling = (spacing / _latest_step_sizes(method, steps)) ** 2 / strong_convexity
+        if curvature := strong_convexity or _least_curvature(problem):
+            step_sizes = _latest_step_sizes(method, steps) * _least_gain(method)
+            stalling = (spacing / step_sizes) ** 2 / curvature
     return Resolution(measuring, stalling, smoothness, strong_convexity)

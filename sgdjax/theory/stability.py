@@ -4,7 +4,7 @@ The second moment obeys Σ ← Σ - αU(Σ) + α²T(Σ) + α²cΓ. In the Hessia
 diagonal, so U^(-1/2)·T·U^(-1/2) is applied with a few matrix products and never formed.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -106,24 +106,40 @@ def noise_floor(problem: Problem, method: Any) -> float:
     return settled_gap(problem, exact_model(problem), method)
 
 
-def warnings(problem: Problem, method: Method, steps: int) -> list[str]:
-    """A sentence if the run takes steps at which a sample mean says nothing of the true one."""
+class Instability(NamedTuple):
+    step_size: float
+    limit: float
+    # False if a schedule is back below the limit by the end of the run.
+    lasts: bool
+
+    def __str__(self) -> str:
+        when = "" if self.lasts else " during and soon after the longest steps"
+        return (
+            f"The mean cannot be trusted{when}: step_size={self.step_size:.4g} is above the "
+            f"largest mean-square stable step, {self.limit:.4g}, where paths too rare to sample "
+            "carry the expectation."
+        )
+
+
+def instability(problem: Problem, method: Method, steps: int) -> Instability | None:
+    """Whether a run of plain SGD on least squares takes steps above the stable one."""
     if not is_least_squares(problem) or not steps:
-        return []
+        return None
     dynamics = Dynamics(problem, method, steps)
     try:
         dynamics.require_sgd()
         step_size, factor = dynamics.largest_step, dynamics.largest_factor
-        known = constants(problem)
-        if step_size * known.max_smoothness < 2:
-            return []
+        if step_size * constants(problem).max_smoothness < 2:
+            return None
         model = exact_model(problem)
     except HypothesesNotMet:
-        return []
+        return None
     if is_stable(problem, model, step_size, factor):
-        return []
-    return [
-        f"The mean cannot be trusted: step_size={step_size:.4g} is above the largest mean-square "
-        f"stable step, {stable_limit(model, factor):.4g}, where paths too rare to sample carry "
-        "the expectation."
-    ]
+        return None
+    last = dynamics.step_size_at(steps - 1), float(dynamics.factors(steps, steps - 1)[0])
+    return Instability(step_size, stable_limit(model, factor), not is_stable(problem, model, *last))
+
+
+def warnings(problem: Problem, method: Method, steps: int) -> list[str]:
+    found = instability(problem, method, steps)
+    return [] if found is None else [str(found)]
