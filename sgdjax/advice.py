@@ -21,9 +21,10 @@ from .tables import Table, Tabular
 from .theory.dynamics import HypothesesNotMet
 from .theory.exact import TENSOR_WIDTH
 from .theory.fixed_step import FixedSteps
-from .theory.given import Given, Start
+from .theory.given import Given
 from .theory.quadratic import exact_model
 from .theory.stability import stable_limit
+from .theory.start import Start
 
 _METRICS = ("gap", "distance_sq", RUNNING_GRADIENT)
 _BATCH_SIZES = (1, 4, 16, 64, 256)

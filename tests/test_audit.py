@@ -63,6 +63,10 @@ BUGS = [
     (optax.sgd(STEP, momentum=0.1), "as with momentum"),
     (optax.sgd(optax.exponential_decay(STEP, 1000, 0.9)), "At step 1,000, the mean step is 0.90"),
     (optax.chain(optax.add_noise(1e-4, 0.0, key=0), PLAIN), "the mean step is off"),
+    (
+        optax.sgd(lambda k: jnp.where(k == 777, 3 * STEP, STEP)),
+        "At step 777, the mean step is 3.00",
+    ),
     (sj.SGD(STEP, sampler=FirstRows()), "only 10 of the 569 rows"),
 ]
 
@@ -157,6 +161,12 @@ def test_the_assertion_works_eagerly_and_under_chexify():
     checked(0.5, KEY)
     with pytest.raises(AssertionError, match="not the claimed SGD"):
         checked(0.4, KEY)
+
+
+def test_a_population_is_refused():
+    population = sj.learning.GaussianLeastSquares(np.ones(2))
+    with pytest.raises(TypeError, match="sample"):
+        sj.audit(population, PLAIN, claim=sj.SGD(STEP), key=KEY)
 
 
 def test_a_step_lost_in_rounding_is_not_passed():

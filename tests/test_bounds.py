@@ -77,7 +77,8 @@ def test_no_bound_is_exceeded_by_the_exact_expectation():
 
 def test_each_replacement_for_the_variance_bound_holds_along_the_path():
     from sgdjax.theory import noise
-    from sgdjax.theory.given import Given, Start
+    from sgdjax.theory.given import Given
+    from sgdjax.theory.start import Start
 
     used = set()
     for seed, share in itertools.product(range(6), (0.03, 0.5, 1)):
@@ -232,6 +233,17 @@ def test_each_theorem_refuses_when_a_hypothesis_is_broken(name):
     if name not in ("nonconvex", "nonconvex_growth", "convex_average", "nonsmooth", "momentum"):
         with pytest.raises(sj.HypothesesNotMet, match="γ = 0"):
             prove(sj.Logistic(rows, targets > 0, l1=l1), fitting_methods(*known)[name])
+
+
+def test_the_least_value_of_f_is_not_taken_for_a_floor_of_every_example():
+    rows, targets, _ = random_rows(0)
+    linear, (general, x0, _) = least_squares(rows, targets), tight_problem()
+    stated = {"lower_bound": sj.optimum(linear).value}
+    bound = bounds.nonconvex_growth(linear, sj.SGD(0.01), constants=stated)
+    assert bound(1) == bounds.nonconvex_growth(linear, sj.SGD(0.01))(1)
+    stated = {"lower_bound": sj.optimum(general).value, "max_smoothness": 1}
+    with pytest.raises(sj.HypothesesNotMet, match="an example"):
+        bounds.nonconvex_growth(general, sj.SGD(0.01), x0, constants=stated)
 
 
 def test_a_step_rounded_to_float32_still_meets_its_cap():

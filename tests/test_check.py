@@ -100,6 +100,35 @@ def test_the_assertions_work_under_chexify():
         checked(lambda k: VARIANCE / 2 / 1.25 if k else np.inf)(KEY)
 
 
+def test_a_given_bound_needs_no_concrete_method():
+    @jax.jit
+    def measure(step_size):
+        study = sj.monte_carlo(PROBLEM, sj.SGD(step_size), START, key=KEY, steps=8, metrics="gap")
+        sj.assert_within_bounds(study, lambda k: VARIANCE / 2 if k else np.inf)
+
+    checked = chex.chexify(measure, async_check=False)
+    checked(1.0)
+    with pytest.raises(AssertionError, match="violated"):
+        checked(1.5)
+
+
+def test_tiny_steps_are_not_below_resolution_at_once(cancer):
+    study = sj.monte_carlo(cancer.setup.problem, sj.SGD(1e-8), key=KEY, steps=100, seeds=64)
+    assert not study.below_resolution().any()
+    with pytest.raises(AssertionError, match="violated"):
+        sj.assert_within_bounds(study, lambda k: 0.5 if k else np.inf)
+
+
+def test_rounding_allowances_hide_no_bug_on_unscaled_data():
+    features = sj.load_data("wine").features
+    problem = sj.LeastSquares(features[:, 1:], features[:, 0], intercept=True)
+    claim = sj.SGD(0.5 / sj.constants(problem).max_smoothness)
+    options = dict(key=KEY, steps=2000, at=[2000])
+    sj.assert_matches_exact(sj.monte_carlo(problem, claim, **options))
+    with pytest.raises(AssertionError, match="violated"):
+        sj.assert_matches_exact(sj.monte_carlo(problem, sj.SGD(0.0), **options), claim=claim)
+
+
 def test_chex_can_switch_the_assertion_off(cancer):
     chex.disable_asserts()
     try:

@@ -11,7 +11,8 @@ from ..studies.study import Study
 from ..theory.dynamics import HypothesesNotMet
 from ..theory.exact import solve
 from .check import verdict_on
-from .claims import Claim, Subject, checked_level, samples_for
+from .claims import Claim, Sampled, checked_level
+from .subject import Subject, samples_for
 
 
 def assert_true(condition: Any, message: str) -> None:
@@ -35,7 +36,7 @@ def assert_on_host(holds: Callable[[Any], bool], traced: Any, message: str) -> N
     )
 
 
-def _assert_claims(subject: Subject, claims: list[Claim], level: float) -> None:
+def _assert_claims(subject: Sampled, claims: list[Claim], level: float) -> None:
     samples, share = samples_for(subject.study, claims), level / len(claims)
     for claim in claims:
         message = f"{claim.name} is violated"
@@ -59,30 +60,33 @@ def assert_within_bounds(
     """Fail if the study's expectation is above a bound, or if no theorem applies to it.
 
     If the bounds hold, it fails with a probability of at most `level`, whatever the tails. Under
-    `chex.chexify`, build the problem and the method outside the traced function.
+    `chex.chexify`, the theorems need the problem, the method and `x0` built outside the trace.
 
     Args:
         bound: a `Bound`, or your own `k -> value` on the gap. By default, every theorem whose
             hypotheses hold; a diverged seed or an unstable step then fails too.
         claim, constants: as for `check`.
     """
+    level = checked_level(level)
+    if bound is not None:
+        with jax.core.eval_context():
+            is_bare = isinstance(study, Study) and study.setup is None
+            sampled = Sampled(study) if is_bare else Subject(study, claim, constants)
+            given = sampled.bound_claim(bound)
+        is_tested = np.isfinite(given.ceilings[0].values).any()
+        assert_true(is_tested, "The bound is infinite at every recorded step.")
+        return _assert_claims(sampled, [given], level)
     with jax.core.eval_context():
-        level, subject = checked_level(level), Subject(study, claim, constants)
-        claims, reasons = (
-            subject.theorem_claims() if bound is None else ([subject.bound_claim(bound)], {})
-        )
+        subject = Subject(study, claim, constants)
+        claims, reasons = subject.theorem_claims()
     if not claims:
         causes = "; ".join(list(dict.fromkeys(reasons.values()))[:3])
         return assert_true(False, f"No theorem applies (hypotheses not met): {causes}.")
-    if not any(np.isfinite(each.ceilings[0].values).any() for each in claims):
-        return assert_true(False, "The bound is infinite at every recorded step.")
     _assert_claims(subject, claims, level)
-    if bound is None:
-        # A bound that grows without limit holds for an unstable run too, and must not pass it.
-        assert_true(subject.is_stable, str(subject.instability))
-        lost = study.diverged_at if is_traced(study.diverged_at) else np.asarray(study.diverged_at)
-        assert_true((lost < 0).all(), "Some seeds diverged.")
-    return None
+    # A bound that grows without limit holds for an unstable run too, and must not pass it.
+    assert_true(subject.is_stable, str(subject.instability))
+    lost = study.diverged_at if is_traced(study.diverged_at) else np.asarray(study.diverged_at)
+    return assert_true((lost < 0).all(), "Some seeds diverged.")
 
 
 def assert_matches_exact(study: Study, *, claim: Any = None, level: float = 0.01) -> None:

@@ -54,6 +54,11 @@ class _Auditor:
         self.problem, self.method = problem, checked_method(problem, method)
         if not isinstance(claim, SGD):
             raise TypeError(f"claim={claim!r} is not an SGD; pass one such as SGD(0.1).")
+        if type(problem).for_step is not Problem.for_step:
+            raise TypeError(
+                f"problem is a {type(problem).__name__}, which has no fixed rows to audit; "
+                "pass its sample(examples, key=key)."
+            )
         self.claim, self.start, self.level = claim, checked_start(x0), checked_level(level)
         steps, length, sampler = count("steps", steps, 0), problem.num_examples, self.method.sampler
         checked_method(problem, claim)
@@ -99,17 +104,17 @@ class _Auditor:
         moves, *rows = evidence
         length, level = self.problem.num_examples, self.level / 2
         findings = (
-            *step_findings(moves, self.at, self.draws, self.is_complete, level),
+            *step_findings(moves, self.draws, self.is_complete, level),
             *row_findings(rows[0], rows[1], rows[2], length, self.claim.sampler, level),
         )
         is_usable = np.isfinite(moves.rounding)
         tried = f"all {length:,} examples" if self.is_complete else f"{self.draws} random batches"
         notes = [
             f"Took the real step on {tried} from {is_usable.sum()} states up to step "
-            f"{self.at[-1]:,}, and tested {rows[0].size:,} drawn rows."
+            f"{moves.step.max():,.0f}, and tested {rows[0].size:,} drawn rows."
         ]
         if not is_usable.all():
-            notes.append(f"A path diverged by step {self.at[(~is_usable).any(axis=0).argmax()]:,}.")
+            notes.append(f"A path diverged by step {moves.step[~is_usable].min():,.0f}.")
         if self.smoothness is None:
             notes.append("The descent lemma was left out, since no smoothness constant is known.")
         return Audit(findings, tuple(notes))

@@ -30,9 +30,7 @@ def _mean_finding(moves: Moves) -> str:
     return text
 
 
-def step_findings(
-    found: Moves, at: np.ndarray, draws: int, is_complete: bool, level: float
-) -> Iterator[str]:
+def step_findings(found: Moves, draws: int, is_complete: bool, level: float) -> Iterator[str]:
     from scipy.special import stdtrit
 
     all_ = Moves(*(np.asarray(each, np.float64) for each in found))
@@ -75,14 +73,13 @@ def step_findings(
         (overshoots, descent),
     )
     for is_found, describe in kinds:
-        columns, paths = np.nonzero((is_found & is_usable).T)
-        if len(columns):
-            first, last = (
-                describe(Moves(*(each[paths[end], columns[end]] for each in all_)))
-                for end in (0, -1)
-            )
-            text = f"At step {at[columns[0]]:,}, {first}."
-            is_news = last != first and describe is _mean_finding
-            yield f"{text} At step {at[columns[-1]]:,}, {last}." if is_news else text
+        states = Moves(*(each[is_found & is_usable] for each in all_))
+        if len(states.step):
+            ends = (states.step.argmin(), states.step.argmax())
+            first, last = (Moves(*(each[end] for each in states)) for end in ends)
+            text = f"At step {first.step:,.0f}, {describe(first)}."
+            if describe is _mean_finding and describe(last) != describe(first):
+                text += f" At step {last.step:,.0f}, {describe(last)}."
+            yield text
     if not (is_usable & (is_resolved | (all_.rounding == 0))).any():
         yield "The claimed steps are too short, or too long, for this precision to show; use x64."

@@ -1,5 +1,6 @@
 """The audit's look at single steps: the real move beside the claimed one, on the same rows."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -30,6 +31,7 @@ _DESCENT_WORK = 2**26
 class Moves(NamedTuple):
     """Summaries of the moves from one state. Lengths are Euclidean, and means are over draws."""
 
+    step: Any
     claimed_mean: Any
     claimed_spread: Any
     real_spread: Any
@@ -121,20 +123,50 @@ def _over_draws(
     return jax.lax.map(one, jnp.arange(draws, dtype=jnp.int32), batch_size=together)
 
 
-@safe_jit()
-def _visit(problem: Problem, method: Method, state: State, previous: PyTree, stop: Any) -> Any:
-    """Follow the path to `stop`, and take the real step from there on every draw."""
+def _rounding(problem: Problem, claim: SGD, state: State, move_length: jax.Array) -> jax.Array:
+    """How far a true SGD's move can be from the claimed one."""
+    eps = float(jnp.finfo(trees.coarsest_dtype(state.moving)).eps)
+    shrink = at_step(claim.step_size, state.step) * problem.l2
+    # SGD saves up a ridge shrinkage that rounding would swallow, and applies it later.
+    deferred = jnp.where((shrink > 0) & (shrink < SMALLEST_SHRINK * eps), 2 * SMALLEST_SHRINK, 0)
+    return eps * ((8 + deferred) * jnp.linalg.norm(_flat(state.moving)) + 256 * move_length)
 
-    def advance(_: Any, carry: tuple[State, PyTree]) -> tuple[State, PyTree]:
-        state = carry[0]
-        rows = draw_rows(method.sampler, state.words, state.step, problem.num_examples)
-        return step_on_rows(problem, method, state, rows), state.moving
+
+class _Path(NamedTuple):
+    state: State
+    previous: PyTree
+    has_departed: jax.Array
+
+
+@safe_jit()
+def _visit(problem: Problem, method: Method, claim: SGD, path: _Path, stop: Any) -> Any:
+    """Follow the path to `stop`, or to just before its first step that is not the claimed one.
+
+    From there, take the real step on every draw.
+    """
+
+    def goes_on(now: _Path) -> jax.Array:
+        return (now.state.step < stop) & (now.has_departed == path.has_departed)
+
+    def advance(now: _Path) -> _Path:
+        state, sampler, length = now.state, method.sampler, problem.num_examples
+        rows = draw_rows(sampler, state.words, state.step, length)
+        batch = Batch(state.step, state.words, rows, sampler, length)
+        inner, after = problem.within(state.context), step_on_rows(problem, method, state, rows)
+        claimed = _claimed_move(inner, claim, state.moving, now.previous, batch)
+        error = jnp.linalg.norm(_flat(after.moving) - _flat(state.moving) - claimed)
+        departs = error > _rounding(problem, claim, state, jnp.linalg.norm(claimed))
+        return jax.lax.cond(
+            departs & ~now.has_departed,
+            lambda: _Path(state, now.previous, departs),
+            lambda: _Path(after, state.moving, now.has_departed),
+        )
 
     def move(state: State, rows: Any) -> jax.Array:
         return _flat(step_on_rows(problem, method, state, rows).moving) - _flat(state.moving)
 
-    state, previous = jax.lax.fori_loop(state.step, stop, advance, (state, previous))
-    return state, previous, _over_draws(problem, method.sampler, state, move)
+    reached = jax.lax.while_loop(goes_on, advance, path)
+    return reached, _over_draws(problem, method.sampler, reached.state, move)
 
 
 # Compiled apart from the method, so that auditing another optimiser costs little.
@@ -156,12 +188,7 @@ def _compare(
 
     claimed = _over_draws(problem, sampler, state, move)
     eps = float(jnp.finfo(trees.coarsest_dtype(state.moving)).eps)
-    shrink = at_step(claim.step_size, state.step) * problem.l2
-    # SGD saves up a ridge shrinkage that rounding would swallow, and applies it later.
-    deferred = jnp.where((shrink > 0) & (shrink < SMALLEST_SHRINK * eps), 2 * SMALLEST_SHRINK, 0)
-    typical = jnp.sqrt(jnp.mean(jnp.sum(claimed**2, axis=1)))
-    rounding = eps * ((8 + deferred) * jnp.linalg.norm(x) + 256 * typical)
-
+    rounding = _rounding(problem, claim, state, jnp.sqrt(jnp.mean(jnp.sum(claimed**2, axis=1))))
     errors, mean = real - claimed, claimed.mean(axis=0)
     error, half = errors.mean(axis=0), draws // 2
     real_sq, claimed_sq = (jnp.sum((each - each.mean(0)) ** 2, axis=1) for each in (real, claimed))
@@ -170,6 +197,7 @@ def _compare(
     if smoothness is not None:
         descent = _descent(inner, state.moving, real, claimed, smoothness, rounding)
     return Moves(
+        state.step,
         jnp.linalg.norm(mean),
         jnp.sqrt(claimed_sq.mean()),
         jnp.sqrt(real_sq.mean()),
@@ -191,16 +219,15 @@ def compare_moves(
 ) -> Moves:
     """`Moves` at each step of `at` (columns), on a few real paths (rows)."""
 
-    def visit(carry: tuple[State, PyTree], stop: jax.Array) -> tuple[Any, Moves]:
-        state, previous, real = _visit(problem, method, *carry, stop)
-        bare = State(state.step, state.words, state.moving, None, state.context)
-        moves = _compare(problem, method.sampler, claim, bare, previous, real, smoothness)
-        return (state, previous), moves
+    def visit(path: _Path, stop: jax.Array) -> tuple[_Path, Moves]:
+        path, real = _visit(problem, method, claim, path, stop)
+        bare = dataclasses.replace(path.state, memory=None)
+        return path, _compare(problem, method.sampler, claim, bare, path.previous, real, smoothness)
 
-    def follow(path: Any) -> Moves:
-        words = hashing.key_words(jax.random.fold_in(key, path))
+    def follow(index: Any) -> Moves:
+        words = hashing.key_words(jax.random.fold_in(key, index))
         state = initial_state(problem, method, start, words)
-        carry, found = (state, state.moving), []
+        carry, found = _Path(state, state.moving, jnp.zeros((), bool)), []
         if is_tracing():
             return jax.lax.scan(visit, carry, at)[1]
         for stop in at:

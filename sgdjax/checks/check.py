@@ -15,14 +15,15 @@ from ..studies.study import Study
 from ..tables import format_cell
 from ..theory.curves import Prediction
 from ..theory.dynamics import HypothesesNotMet
-from .claims import EXACT, Claim, Subject, checked_level, samples_for
+from .claims import EXACT, Claim, Sampled, checked_level
+from .subject import Subject, samples_for
 from .verdicts import CONSISTENT, NOT_MET, VIOLATED, Report, Verdict
 
 # A prediction multiplies the data by a square matrix some dozens of times.
 _PREDICTION_WORK = 10**8
 
 
-def verdict_on(subject: Subject, claim: Claim, samples: dict[str, Any], level: float) -> Verdict:
+def verdict_on(subject: Sampled, claim: Claim, samples: dict[str, Any], level: float) -> Verdict:
     ceiling, (p_value, worst) = claim.ceilings[0], claim.test(samples)
     bound, steps = ceiling.values, subject.steps[: len(ceiling.values)]
     with np.errstate(over="ignore"):
@@ -38,7 +39,7 @@ def verdict_on(subject: Subject, claim: Claim, samples: dict[str, Any], level: f
             f"{ceiling.metric} is {format_cell(measured[last])} against {format_cell(bound[last])}"
         )
     elif claim.bound is not None and later.any():
-        start = measured[0] if steps[0] == 0 else subject.given.start.measure(ceiling.metric)
+        start = measured[0] if steps[0] == 0 else subject.start_value(ceiling.metric)
         # A bound that sets out from the start cannot be ten times too high at once.
         ends_high = bound[-1] > 10 * measured[-1] or np.isinf(ceiling.allowed[-1])
         vacuous = bool(bound[later].min() >= start and ends_high)

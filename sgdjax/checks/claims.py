@@ -4,26 +4,16 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..loop import checked_method, example_start, is_initialiser
-from ..problems.linear import Linear
 from ..settings import number
-from ..studies.monte_carlo import monte_carlo
 from ..studies.study import Study
 from ..theory.curves import Bound
-from ..theory.dynamics import HypothesesNotMet, require
-from ..theory.given import CATALOGUE, Given, Start
-from ..theory.quadratic import exact_model
-from ..theory.resolution import resolution
-from ..theory.stability import instability
 from ..trees import coarsest_dtype
 from .betting import bet, log_mean_exp
 
 EXACT = "exact"
-_POSITION = "x"
 _ROUNDINGS = 64
 
 
@@ -89,55 +79,28 @@ def _value_at(bound: Callable[[int], Any], step: int) -> float:
         return np.inf
 
 
-def _position(x: Any) -> Any:
-    return x
+class Sampled:
+    """A study as far as it is known without its problem: enough to test a given bound."""
 
-
-class Subject:
-    """A study, with what theory is told about it. Build and use it outside any trace."""
-
-    def __init__(self, study: Study, claim: Any = None, constants: Any = None):
+    def __init__(self, study: Study):
         if not isinstance(study, Study):
             raise TypeError(f"study is a {type(study).__name__}; pass the result of monte_carlo.")
-        self.study, self.setup, self.steps = study, study.required_setup(), study.steps
-        problem, x0 = self.setup.problem, self.setup.x0
-        self.method = self.setup.method if claim is None else checked_method(problem, claim)
-        self.given = Given(
-            Start(problem, x0, constants), self.method, int(self.steps[-1]), self.steps
-        )
-        self.instability = instability(problem, self.method, int(self.steps[-1]))
-        self.is_stable = not (self.instability and self.instability.lasts)
-        dtype = coarsest_dtype(study.moving)
-        self._relative = _ROUNDINGS * float(jnp.finfo(dtype).eps)
-        self._highest = float(jnp.finfo(dtype).max) ** 0.75
-        self._resolution = resolution(problem, self.method, example_start(x0), self.steps, dtype)
+        self.study, self.steps, self.dtype = study, study.steps, coarsest_dtype(study.moving)
+        self._relative = _ROUNDINGS * float(jnp.finfo(self.dtype).eps)
+        self._highest = float(jnp.finfo(self.dtype).max) ** 0.75
+
+    def start_value(self, metric: str) -> float:
+        return np.inf
 
     def _is_certain(self, metric: str) -> np.ndarray:
-        if is_initialiser(self.setup.x0):
-            return np.zeros(len(self.steps), bool)
-        try:
-            self.given.require_sgd(extras=True, l1=True)
-            is_full_batch = self.given.largest_factor == 0
-        except HypothesesNotMet:
-            is_full_batch = False
-        # The running mean is estimated from random probes even when the path is certain.
-        return (self.steps == 0) | (is_full_batch and not metric.startswith("mean_"))
+        return np.zeros(len(self.steps), bool)
 
-    def _subtraction_error(self, metric: str) -> float:
-        """Under `jit`, a `FiniteSum`'s gap is a difference of two values in working precision."""
-        recorded = self.study.values.get(metric)
-        if metric != "gap" or recorded is None or isinstance(self.setup.problem, Linear):
-            return 0.0
-        try:
-            return 4 * float(jnp.finfo(recorded.dtype).eps) * abs(self.given.start.best.value)
-        except HypothesesNotMet:
-            return 0.0
+    def _rounding(self, metric: str, values: np.ndarray) -> Any:
+        return float(jnp.finfo(self.dtype).tiny)
 
     def ceiling(self, metric: str, values: np.ndarray, *, extra: Any = 0.0) -> Ceiling:
         known = slice(len(values))
-        absolute = (
-            self._resolution.allowance(metric)[known] + self._subtraction_error(metric) + extra
-        )
+        absolute = self._rounding(metric, values) + extra
         is_certain = self._is_certain(metric)[known]
         with np.errstate(over="ignore", invalid="ignore"):
             # On a single path, rounding errors add to the distance, not to its square.
@@ -163,57 +126,3 @@ class Subject:
                 "or positive (inf where it says nothing)."
             )
         return Claim("your bound", (self.ceiling(getattr(bound, "metric", "gap"), values),))
-
-    def theorem_claims(self) -> tuple[list[Claim], dict[str, str]]:
-        """The theorems that apply, and why each of the others does not."""
-        claims, reasons = [], {}
-        for name, prove in CATALOGUE.items():
-            try:
-                claims.append(self.bound_claim(prove(self.given)))
-            except HypothesesNotMet as error:
-                reasons[name] = str(error)
-        return claims, reasons
-
-    def exact_claim(self, exact: Any = None) -> Claim:
-        """The gap, and the spread about E X^k, which also grows when the gap is too low."""
-        hessian = exact_model(self.setup.problem).hessian
-        self.given.require_sgd(extras=True)
-        require(self.is_stable, "the step is above the largest mean-square stable one")
-        exact = exact or self.given.exact[0]
-        gaps, centres = exact.mean("gap"), exact.mean("x")
-
-        def energy(errors: np.ndarray) -> np.ndarray:
-            return np.sum((errors @ hessian) * errors, axis=-1) / 2
-
-        with np.errstate(all="ignore"):
-            spreads = gaps - energy(centres - self.given.start.best.x)
-        spreads = np.where(np.isfinite(spreads), np.maximum(spreads, 0), np.inf)
-        spread = dataclasses.replace(
-            self.ceiling("gap", spreads, extra=self._relative * gaps),
-            metric=_POSITION,
-            transform=lambda positions: energy(positions - centres),
-        )
-        return Claim(EXACT, (self.ceiling("gap", gaps), spread))
-
-
-def samples_for(study: Study, claims: list[Claim]) -> dict[str, Any]:
-    """What the claims need. Whatever the study lacks is recorded by running its seeds again."""
-    needed = dict.fromkeys(ceiling.metric for claim in claims for ceiling in claim.ceilings)
-    missing = [name for name in needed if name not in study.values or name == _POSITION]
-    recorded = study.values
-    if missing:
-        setup = study.required_setup()
-        with jax.enable_x64(setup.x64):
-            again = monte_carlo(
-                setup.problem,
-                setup.method,
-                setup.x0,
-                key=study.key,
-                steps=int(study.steps[-1]),
-                at=study.steps,
-                metrics=[{name: _position} if name == _POSITION else name for name in missing],
-                seeds=study.seeds,
-                backend="general" if study.backend == "general" else "auto",
-            )
-        recorded = recorded | again.values
-    return {name: recorded[name] for name in needed}

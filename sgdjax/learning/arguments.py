@@ -43,7 +43,9 @@ def require_resolved(
 ) -> None:
     """Refuse a tolerance on a built-in metric that only rounding could meet."""
     dtype = coarsest_dtype(moving)
-    floor = resolution(problem, method, x0, np.zeros(1, int), dtype).allowance(metric)[0]
+    floor = resolution(problem, method, x0, np.zeros(1, int), dtype).allowance(metric, np.zeros(1))[
+        0
+    ]
     if tolerance <= floor:
         way_out = "" if dtype == np.float64 or tolerance <= 0 else ", or turn jax_enable_x64 on"
         raise ValueError(

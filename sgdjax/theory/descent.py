@@ -18,7 +18,8 @@ from ..sampling import Examples
 from ..settings import count, number
 from ..trees import PyTree
 from .dynamics import require
-from .given import Given, Start
+from .given import Given
+from .start import Start
 
 _WORKING_FLOATS = 2**22
 

@@ -51,7 +51,8 @@ class Dynamics:
     @property
     def is_steady(self) -> bool:
         """Is every step alike, so that what holds for one holds for ever?"""
-        return not (self.grows or callable(self.method.step_size) or callable(self.momentum))
+        step_size = getattr(self.method, "step_size", None)
+        return not (self.grows or callable(step_size) or callable(self.momentum))
 
     def require_unbiased(self) -> None:
         sampler, problem = self.method.sampler, self.problem

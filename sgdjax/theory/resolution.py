@@ -32,6 +32,10 @@ class Resolution:
 
     measuring: np.ndarray
     stalling: np.ndarray
+    # How far all rounding errors so far can have moved x. Early on, it is the lesser allowance.
+    drift: np.ndarray
+    # Roughly the sum of the step sizes so far; infinite if it is not known.
+    travel: np.ndarray
     smoothness: float
     strong_convexity: float
 
@@ -40,13 +44,27 @@ class Resolution:
             return gap * 2 / (self.strong_convexity or self.smoothness or 1)
         return gap * 2 * self.smoothness if metric.endswith("grad_norm_sq") else gap
 
-    def allowance(self, metric: str) -> np.ndarray:
-        """The most that rounding should add; checks forgive this much."""
-        return self._in_units(metric, self.measuring + self.stalling)
+    def _drifting(self, metric: str) -> np.ndarray:
+        if metric == "distance_sq":
+            return self.drift**2
+        # Errors pile up only along directions too flat for the steps so far to have damped.
+        with np.errstate(divide="ignore", invalid="ignore"):
+            undamped = np.where(np.isfinite(self.travel), 1 / self.travel, np.inf)
+            gap = np.minimum(self.smoothness or np.inf, undamped) * self.drift**2
+        return self._in_units(metric, np.where(self.drift > 0, gap, 0))
+
+    def allowance(self, metric: str, values: np.ndarray) -> np.ndarray:
+        """The most that rounding should add to `values`, which are for the first few steps."""
+        known = slice(len(values))
+        drifting, stalling = self._drifting(metric), self._in_units(metric, self.stalling)
+        with np.errstate(invalid="ignore", over="ignore"):
+            drifting = drifting[known] + 2 * np.sqrt(drifting[known] * values)
+        return self._in_units(metric, self.measuring)[known] + np.fmin(stalling[known], drifting)
 
     def typical(self, metric: str) -> np.ndarray:
         """Ten times what rounding usually adds; a mean below it is marked."""
-        return 10 * self._in_units(metric, self.measuring + self.stalling / _STALL_MARGIN)
+        worst = np.minimum(self._in_units(metric, self.stalling), self._drifting(metric))
+        return 10 * (self._in_units(metric, self.measuring) + worst / _STALL_MARGIN)
 
 
 def _latest_step_sizes(method: Method, steps: np.ndarray) -> np.ndarray:
@@ -89,6 +107,7 @@ def resolution(
     smoothness = smoothness if np.isfinite(smoothness) else 0.0
     strong_convexity = known.strong_convexity or 0.0
     measuring, stalling = np.full(len(steps), float(info.tiny)), np.zeros(len(steps))
+    spacing, step_sizes = 0.0, _latest_step_sizes(method, steps) * _least_gain(method)
     try:
         best = optimum(problem, x0)
     except NoOptimum:
@@ -99,6 +118,10 @@ def resolution(
         measuring += best.certificate + 4 * np.finfo(float).eps * abs(best.value)
         measuring += smoothness * spacing**2
         if curvature := strong_convexity or _least_curvature(problem):
-            step_sizes = _latest_step_sizes(method, steps) * _least_gain(method)
             stalling = (spacing / step_sizes) ** 2 / curvature
-    return Resolution(measuring, stalling, smoothness, strong_convexity)
+        if x0 is not None:
+            spacing += float(info.eps) * np.linalg.norm(
+                flat_on_host(eqx.filter(x0, eqx.is_array_like))
+            )
+    drift, travel = spacing * (1.0 + steps), step_sizes * (1.0 + steps)
+    return Resolution(measuring, stalling, drift, travel, smoothness, strong_convexity)
