@@ -36,7 +36,9 @@ def bytes_per_second(size: int, *, reads: bool) -> float:
     values[:], seconds = 1e-3, []
     for _ in range(5):
         began = time.perf_counter()
-        _kernel(reads)(cores, length * passes, values=values, sums=sums, length=length, passes=passes)
+        _kernel(reads)(
+            cores, length * passes, values=values, sums=sums, length=length, passes=passes
+        )
         seconds.append(time.perf_counter() - began)
     return 4 * length * passes * cores / min(seconds)
 

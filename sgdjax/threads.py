@@ -26,5 +26,5 @@ def on_all_cores(function: Callable[[Any], Any], items: Iterable[Any]) -> list[A
     try:
         return [future.result() for future in futures]
     finally:
-        # After Ctrl-C, running kernels still use memory that the caller is about to free.
+        # After Ctrl-C, leave nothing running behind the caller's back.
         wait([future for future in futures if not future.cancel()])

@@ -162,13 +162,14 @@ def test_a_progress_bar_appears_only_on_long_runs(monkeypatch, capsys):
     assert not printed.out
 
 
-def test_slices_follow_the_clock(monkeypatch):
+@pytest.mark.parametrize(("turns", "longest"), [(1, 256), (200, 4096)])
+def test_slices_follow_the_clock(turns, longest, monkeypatch):
     now, lengths = [0.0], []
     monkeypatch.setattr(progress, "time", type("Clock", (), {"monotonic": lambda: now[0]}))
-    for start, stop in progress.Pace(10_000, progress.Team(), False).slices(0, 10_000):
+    for start, stop in progress.Pace(10_000, progress.Team(), False, turns).slices(0, 10_000):
         now[0] += (stop - start) / 1024
         lengths.append(stop - start)
-    assert (sum(lengths), lengths[0], max(lengths)) == (10_000, 1, 256)
+    assert (sum(lengths), lengths[0], max(lengths)) == (10_000, 1, longest)
 
 
 @BACKENDS

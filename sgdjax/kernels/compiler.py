@@ -96,7 +96,12 @@ class Kernel:
         turns = math.ceil(work / (_PART_WORK * core_count()))
         parts = min(items, turns * core_count()) if work > _THREAD_WORK else 1
         edges = [items * part // parts for part in range(parts + 1)]
-        on_all_cores(lambda part: self._function(*edges[part : part + 2], *words), range(parts))
+
+        # A running part holds the arrays itself, since a second Ctrl-C abandons it.
+        def run(part: int, _held: Any = arguments) -> None:
+            self._function(*edges[part : part + 2], *words)
+
+        on_all_cores(run, range(parts))
 
 
 def cached(build: Callable[..., Kernel]) -> Callable[..., Kernel]:

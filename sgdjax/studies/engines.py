@@ -89,6 +89,7 @@ class Engine(abc.ABC):
     name: str
     words: np.ndarray  # the key of each of this process's seeds
     problem: Problem  # placed where the pieces are
+    turns: int = 1  # how many chunks a core or device takes one after another
     mesh: Mesh | None = None  # over which each piece is spread
 
     def __init__(self, job: Job):

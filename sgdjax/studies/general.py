@@ -100,6 +100,7 @@ class GeneralEngine(Engine):
             if mesh is not None and mesh.size > 1:
                 self._prepare(seed_mesh(mesh.devices[:1]))
             self.threads = 1
+        self.turns = -(-len(self.chunks) // self.threads)
 
     def _prepare(self, mesh: Mesh | None) -> None:
         job, seeds, self.mesh = self.job, self.job.own_seeds, mesh

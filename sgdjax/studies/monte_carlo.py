@@ -185,7 +185,7 @@ def monte_carlo(
         if exists:
             records, reached = kept.resume(at, is_default_at)
         team.require_same("the checkpoint's step", reached, "put it on a shared disk")
-    with contextlib.closing(Pace(steps, team, progress)) as pace:
+    with contextlib.closing(Pace(steps, team, progress, engine.turns)) as pace:
         for step in _drive(job, engine, chosen, records, pace, reached):
             if kept is not None and team.largest(team.is_writer and kept.is_due):
                 _write(kept, so_far(records, step), records, step)

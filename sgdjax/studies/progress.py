@@ -7,12 +7,16 @@ from typing import Any
 from .devices import Team
 
 _SLICE_SECONDS = 0.25
+# With very many chunks, each must still get enough steps to repay its call. Ctrl-C does not wait
+# for the chunks that have not started.
+_TURN_SECONDS = 0.02
 _QUIET_SECONDS = 2.0
 _LONGEST_SLICE = 2**20
 
 
 class Pace:
-    def __init__(self, total: int, team: Team, show: bool):
+    def __init__(self, total: int, team: Team, show: bool, turns: int = 1):
+        self.seconds = max(_SLICE_SECONDS, _TURN_SECONDS * turns)
         self.total, self.team, self.length = total, team, 1
         self.show = show and team.is_writer
         self.began = time.monotonic()
@@ -23,8 +27,8 @@ class Pace:
         while start < stop:
             end, before = min(start + self.length, stop), time.monotonic()
             yield start, end
-            seconds = self.team.largest(time.monotonic() - before)
-            fitting = (end - start) * _SLICE_SECONDS / max(seconds, 1e-6)
+            used = self.team.largest((time.monotonic() - before) / self.seconds)
+            fitting = (end - start) / max(used, 1e-6)
             if end - start == self.length or fitting > self.length:
                 self.length = int(max(min(fitting, 16 * self.length, _LONGEST_SLICE), 1))
             start = end
