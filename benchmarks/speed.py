@@ -183,6 +183,8 @@ def study(path: Path) -> None:
 def _seconds_to_stop(contender: Any, task: Task) -> float:
     contender(task)()
     run, delay = contender(task.but(steps=10**9)), 2.0
+    # A job started in the background inherits an ignored SIGINT.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     began = time.perf_counter()
     threading.Timer(delay, os.kill, (os.getpid(), signal.SIGINT)).start()
     try:

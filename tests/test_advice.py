@@ -66,7 +66,7 @@ def test_the_control_variate_is_unbiased_and_far_less_noisy(options):
         for seeds in (256, 100_000)
     )
     controlled = sj.control_variate(few)
-    low, high = controlled.interval("gap", level=0.9999)
+    low, high = controlled.interval("gap", confidence=0.9999)
     reference = sj.control_variate(many).mean("gap")
     assert np.all(((low <= reference) & (reference <= high))[1:])
     np.testing.assert_allclose(reference, many.mean("gap"), rtol=0.015)

@@ -146,7 +146,7 @@ def test_rounding_is_not_taken_for_a_difference():
         ({"baseline": "Adam"}, "baseline='Adam' is unknown"),
         ({"gradients": None}, "exactly one"),
         ({"seeds": 1}, "at least 2"),
-        ({"level": 95}, "level=95"),
+        ({"confidence": 95}, "confidence=95"),
     ],
 )
 def test_bad_arguments_are_refused(arguments, message):

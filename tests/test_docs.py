@@ -27,7 +27,9 @@ def examples(path):
     return re.findall(r"^```python\n(.*?)^```", read(path), re.DOTALL | re.MULTILINE)
 
 
-@pytest.mark.parametrize("path", filter(examples, PAGES + NOTEBOOKS), ids=lambda path: path.name)
+@pytest.mark.parametrize(
+    "path", [each for each in PAGES + NOTEBOOKS if examples(each)], ids=lambda path: path.name
+)
 def test_the_examples_run(path, tmp_path, monkeypatch):
     from matplotlib import pyplot
 

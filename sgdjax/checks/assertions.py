@@ -21,7 +21,9 @@ def assert_true(condition: Any, message: str) -> None:
     if is_traced(condition):
         chex.assert_trees_all_equal(condition, np.array(True), custom_message=message)
     else:
-        chex.assert_equal("passed" if condition else "failed", "passed", custom_message=message)
+        chex.assert_equal(
+            bool(condition), True, custom_message=message, include_default_message=False
+        )
 
 
 def assert_on_host(holds: Callable[[Any], bool], traced: Any, message: str) -> None:

@@ -27,9 +27,9 @@ class Samples(Tabular):
         with np.errstate(over="ignore", invalid="ignore"):
             return self[name].mean(axis=0)
 
-    def interval(self, name: str, level: float = 0.95) -> tuple[np.ndarray, np.ndarray]:
+    def interval(self, name: str, confidence: float = 0.95) -> tuple[np.ndarray, np.ndarray]:
         """A pointwise, approximate confidence interval (low, high) for `mean`."""
-        return hall_interval(self[name], level)
+        return hall_interval(self[name], confidence)
 
 
 def require_room(shape: tuple[int, ...]) -> None:

@@ -48,7 +48,7 @@ class Weighting(eqx.Module):
         self.forgetting = None if decay is None else np.float64(1) - number("decay", decay, below=1)
         self.weights = None if weights is None else number_or_schedule("weights", weights)
 
-    def _rate(self, xp: Any, step: Any) -> Any:
+    def rate_at(self, xp: Any, step: Any) -> Any:
         taken = step - self.start + 1
         rate = (self.power + 1) / (xp.maximum(taken, 0) + (self.power + 1))
         return xp.where(taken > 0, rate if self.forgetting is None else self.forgetting, 1.0)
@@ -56,7 +56,7 @@ class Weighting(eqx.Module):
     def rates(self, stop: int, start: int = 0) -> np.ndarray:
         """The share of X^(k+1) in the average that step k leaves, for k = start..stop-1."""
         if self.weights is None:
-            return self._rate(np, np.arange(start, stop))
+            return self.rate_at(np, np.arange(start, stop))
         weights = table(self.weights, stop + 1) * (np.arange(stop + 1) >= self.start)
         totals = np.cumsum(weights)
         return np.divide(weights, totals, out=np.ones(stop + 1), where=totals > 0)[start + 1 :]
@@ -70,7 +70,7 @@ class Weighting(eqx.Module):
     def update(
         self, average: PyTree, state: AverageState, x: PyTree, step: jax.Array
     ) -> tuple[PyTree, AverageState]:
-        rate, mean_weight = self._rate(jnp, step), state.mean_weight
+        rate, mean_weight = self.rate_at(jnp, step), state.mean_weight
         if mean_weight is not None:
             weight = at_step(self.weights, step + 1).astype(float)
             mean_weight = blend(jnp, *mean_weight, weight, rate)

@@ -70,7 +70,7 @@ def compare(
     tune: Any = None,
     tuning_seeds: int = 16,
     baseline: str | None = None,
-    level: float = 0.95,
+    confidence: float = 0.95,
     backend: str = "auto",
     devices: Devices = None,
     progress: bool = True,
@@ -91,7 +91,7 @@ def compare(
         tune: the values to try for every factory's first argument, or `{name: grid}` with a
             grid as for `sweep`.
         baseline: the method to set the others against. By default all pairs are tested.
-        level: the confidence with which all the intervals hold together.
+        confidence: the chance that all the intervals hold together.
 
     Example:
         >>> methods = {"SGD": SGD, "Adam": optax.adam}
@@ -100,7 +100,7 @@ def compare(
     _check_names(methods, baseline)
     hashing.key_words(key)
     budget, grids = checked_budget(steps, gradients), _grids(methods, tune)
-    level = float(number("level", level, positive=True, below=1))
+    confidence = float(number("confidence", confidence, positive=True, below=1))
     seeds = count("seeds", seeds, minimum=2, maximum=MAX_SEEDS)
     tuning_seeds = count("tuning_seeds", tuning_seeds, maximum=MAX_SEEDS)
     options = {"key": key, "seeds": seeds, "backend": backend, "devices": devices}
@@ -127,4 +127,4 @@ def compare(
             raise ValueError(f"tune does not suit {name!r}: {error}") from None
     metric, studies = trials.run(list(chosen.values()), "compare")
     named = dict(zip(chosen, studies, strict=True))
-    return Comparison(named, sweeps, metric, baseline, level, budget)
+    return Comparison(named, sweeps, metric, baseline, confidence, budget)

@@ -58,14 +58,14 @@ class Comparison(Tabular):
         sweeps: the tuning of each method that was given as a factory, by name.
         metric: the metric that is compared at the end; lower is better.
         baseline: the method that the others are set against, or None for all pairs.
-        level: the confidence with which all the intervals hold together.
+        confidence: the chance that all the intervals hold together.
     """
 
     studies: dict[str, Study]
     sweeps: dict[str, Sweep]
     metric: str
     baseline: str | None
-    level: float
+    confidence: float
     _budget: Budget
 
     @property
@@ -98,8 +98,8 @@ class Comparison(Tabular):
         if math.isinf(own) or math.isinf(theirs):
             verdict = "diverged"
         else:
-            each_level = 1 - (1 - self.level) / len(pairs)
-            low, high, p_value, effect_size = paired_test(np.subtract(*values), each_level)
+            each_confidence = 1 - (1 - self.confidence) / len(pairs)
+            low, high, p_value, effect_size = paired_test(np.subtract(*values), each_confidence)
             p_value = min(p_value * len(pairs), 1.0)
             verdict = "worse" if low > 0 else "better" if high < 0 else "unclear"
             if all(is_unresolved(study, self.metric) for study in both):
@@ -163,7 +163,7 @@ class Comparison(Tabular):
             study = self.studies[name]
             own = [name, study.steps[-1], final_mean(study, self.metric)]
             rows.append(own + self._cells(name, reference))
-        tested = ["ratio", "difference", f"{100 * self.level:g}% interval", "effect", "p", ""]
+        tested = ["ratio", "difference", f"{100 * self.confidence:g}% interval", "effect", "p", ""]
         title = f"Mean {self.metric} after {self._budget}, {study.seeds:,} seeds"
         return Table(["method", "steps", self.metric, *tested], rows, title, self._notes(reference))
 
@@ -187,7 +187,7 @@ class Comparison(Tabular):
             "metric": self.metric,
             "budget": {self._budget.unit: self._budget.amount},
             "baseline": self.baseline,
-            "level": self.level,
+            "confidence": self.confidence,
             "methods": [described(name) for name in self.ranking],
             "differences": [dataclasses.asdict(each) for each in self.differences],
         }

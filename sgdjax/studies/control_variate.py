@@ -36,8 +36,10 @@ class Controlled(Tabular):
     def mean(self, name: str = "gap") -> np.ndarray:
         return lookup({"gap": self._samples}, name).mean(axis=0)
 
-    def interval(self, name: str = "gap", level: float = 0.95) -> tuple[np.ndarray, np.ndarray]:
-        return hall_interval(lookup({"gap": self._samples}, name), level)
+    def interval(
+        self, name: str = "gap", confidence: float = 0.95
+    ) -> tuple[np.ndarray, np.ndarray]:
+        return hall_interval(lookup({"gap": self._samples}, name), confidence)
 
     def table(self) -> Table:
         columns = (self.steps, self.mean(), *self.interval(), self.variance_reduction)

@@ -15,17 +15,17 @@ def _moments(samples: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     return mean, scale * np.sqrt(variance * size / max(size - 1, 1)), skew
 
 
-def hall_interval(samples: np.ndarray, level: float = 0.95) -> tuple[np.ndarray, np.ndarray]:
+def hall_interval(samples: np.ndarray, confidence: float = 0.95) -> tuple[np.ndarray, np.ndarray]:
     """Student's interval for the mean along axis 0, with Hall's (1992) skew correction.
 
     It is approximate, and says nothing (-inf, inf) with one sample or an infinite one.
     """
     from scipy.special import stdtrit
 
-    if not 0 < level < 1:
-        raise ValueError(f"level={level} is not between 0 and 1; try 0.95.")
+    if not 0 < confidence < 1:
+        raise ValueError(f"confidence={confidence} is not between 0 and 1; try 0.95.")
     size = len(samples)
-    quantile = stdtrit(size - 1, (1 + level) / 2) / np.sqrt(size)
+    quantile = stdtrit(size - 1, (1 + confidence) / 2) / np.sqrt(size)
     with np.errstate(all="ignore"):
         mean, deviation, skew = _moments(samples)
 
@@ -39,7 +39,7 @@ def hall_interval(samples: np.ndarray, level: float = 0.95) -> tuple[np.ndarray,
         return endpoint(quantile, -np.inf), endpoint(-quantile, np.inf)
 
 
-def paired_test(differences: np.ndarray, level: float) -> tuple[float, float, float, float]:
+def paired_test(differences: np.ndarray, confidence: float) -> tuple[float, float, float, float]:
     """(low, high, p-value, standardised mean), each end the wider of Student's and Hall's.
 
     Student's test alone raises false alarms on skewed differences, and Hall's alone on
@@ -48,8 +48,8 @@ def paired_test(differences: np.ndarray, level: float) -> tuple[float, float, fl
     from scipy.special import stdtr, stdtrit
 
     size, (mean, deviation, skew) = len(differences), _moments(differences)
-    margin = stdtrit(size - 1, (1 + level) / 2) * deviation / np.sqrt(size)
-    low, high = hall_interval(differences, level)
+    margin = stdtrit(size - 1, (1 + confidence) / 2) * deviation / np.sqrt(size)
+    low, high = hall_interval(differences, confidence)
     if deviation == 0:
         effect = corrected = np.copysign(np.inf, mean) if mean else 0.0
     else:

@@ -150,9 +150,9 @@ class Study(Tabular, eqx.Module):
         with np.errstate(over="ignore"):
             return self[name].mean(axis=0)
 
-    def interval(self, name: str, level: float = 0.95) -> tuple[np.ndarray, np.ndarray]:
+    def interval(self, name: str, confidence: float = 0.95) -> tuple[np.ndarray, np.ndarray]:
         """A pointwise, approximate confidence interval (low, high) for `mean`, aware of skew."""
-        return hall_interval(self[name], level)
+        return hall_interval(self[name], confidence)
 
     def below_resolution(self, name: str = "gap") -> np.ndarray:
         """The steps at which the mean is so small that it may reflect rounding, not the method."""

@@ -179,7 +179,7 @@ def _start(problem: Any, model: Quadratic, x0: Any) -> Any:
 
 def _traced_rates(weighting: Weighting, stop: int) -> Any:
     if weighting.weights is None:
-        return weighting._rate(jnp, jnp.arange(stop))
+        return weighting.rate_at(jnp, jnp.arange(stop))
     steps = jnp.arange(stop + 1)
     weights = jax.vmap(lambda step: at_step(weighting.weights, step))(steps)
     totals = jnp.cumsum(weights * (steps >= weighting.start))
