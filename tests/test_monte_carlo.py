@@ -162,6 +162,15 @@ def test_a_progress_bar_appears_only_on_long_runs(monkeypatch, capsys):
     assert not printed.out
 
 
+@pytest.mark.parametrize("show", [False, True])
+def test_a_replay_is_as_quiet_as_its_study(show, monkeypatch, capsys):
+    monkeypatch.setattr(progress, "_QUIET_SECONDS", 0)
+    lacking = sj.monte_carlo(PROBLEM, METHOD, key=KEY, steps=150, metrics="gap", progress=show)
+    capsys.readouterr()
+    sj.check(lacking)
+    assert bool(capsys.readouterr().err) == show
+
+
 @pytest.mark.parametrize(("turns", "longest"), [(1, 256), (200, 4096)])
 def test_slices_follow_the_clock(turns, longest, monkeypatch):
     now, lengths = [0.0], []

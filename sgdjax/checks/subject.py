@@ -118,6 +118,7 @@ def samples_for(study: Study, claims: list[Claim]) -> dict[str, Any]:
                 metrics=[{name: _position} if name == _POSITION else name for name in missing],
                 seeds=study.seeds,
                 backend="general" if study.backend == "general" else "auto",
+                progress=setup.progress,
             )
         recorded = recorded | again.values
     return {name: recorded[name] for name in needed}

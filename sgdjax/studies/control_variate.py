@@ -101,7 +101,13 @@ def control_variate(study: Study) -> Controlled:
         arguments = (_model_problem(problem), setup.method, setup.x0)
         expected = solve(*arguments, study.steps)[0].mean("gap")
         beside = monte_carlo(
-            *arguments, key=study.key, steps=steps, at=study.steps, metrics="gap", seeds=study.seeds
+            *arguments,
+            key=study.key,
+            steps=steps,
+            at=study.steps,
+            metrics="gap",
+            seeds=study.seeds,
+            progress=setup.progress,
         )
     adjusted = _adjusted(gaps, beside["gap"] - expected)
     varies = np.ptp(adjusted, axis=0) > 0

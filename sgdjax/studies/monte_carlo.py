@@ -159,7 +159,7 @@ def monte_carlo(
     if backend not in ("auto", "general", "fused"):
         raise ValueError(f"backend={backend!r} is unknown; use 'auto', 'general' or 'fused'.")
     words, devices = hashing.key_words(key), checked_devices(devices)
-    setup = Setup(problem, method, x0, steps)
+    setup = Setup(problem, method, x0, steps, progress=progress)
     if is_tracing():
         if backend == "fused":
             raise ValueError("backend='fused' cannot run under jit, vmap or grad; use 'auto'.")

@@ -34,6 +34,8 @@ class Setup:
     x64: bool = dataclasses.field(default_factory=lambda: working_dtype() == np.float64)
     # Of several processes that ran one study together, only one writes files.
     is_writer: bool = True
+    # A replay is as quiet as the run was.
+    progress: bool = True
 
     def settings(self) -> dict[str, Any]:
         with jax.enable_x64(self.x64):
