@@ -4,10 +4,10 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from sklearn.linear_model import LogisticRegression, Ridge
-from sklearn.metrics import log_loss
+from sklearn.linear_model import Ridge
 from sklearn.preprocessing import StandardScaler
 
+from sgdjax import Softmax, optimum
 from sgdjax.data import load_data
 
 CLEAN = "mass,colour,kind\n1250.5,red,cat\n-0.25,blue,dog\n3000,red,cat\n"
@@ -215,10 +215,8 @@ def test_penguins_give_the_reference_softmax_optimum(data_dir):
         path, target="species", columns=range(2, 6), drop_missing=True, standardize=True
     )
     assert data.features.shape == (342, 4)
-    model = LogisticRegression(C=1 / 3.42, fit_intercept=False, tol=1e-10)
-    model.fit(data.features, data.targets)
-    loss = log_loss(data.targets, model.predict_proba(data.features))
-    assert loss + 0.005 * np.sum(model.coef_**2) == pytest.approx(0.1435834173, abs=1e-9)
+    best = optimum(Softmax(data.features, data.targets, l2=0.01))
+    assert best.value == pytest.approx(0.1435834173, abs=1e-9)
 
 
 @pytest.mark.parametrize(
