@@ -52,6 +52,7 @@ def settings_for(learner, data):
     }
 
 
+@jax.enable_x64(True)  # SAGA goes below what float32 resolves
 def tightness(folder):
     sets = {
         "breast cancer": (sj.Logistic, sj.load_data("breast_cancer", standardize=True)),
