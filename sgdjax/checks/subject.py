@@ -3,13 +3,12 @@
 import dataclasses
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
 from ..loop import checked_method, example_start, is_initialiser
 from ..problems.linear import Linear
-from ..studies.monte_carlo import monte_carlo
+from ..studies.replay import replay
 from ..studies.study import Study
 from ..theory.dynamics import HypothesesNotMet, require
 from ..theory.given import CATALOGUE, Given
@@ -106,19 +105,7 @@ def samples_for(study: Study, claims: list[Claim]) -> dict[str, Any]:
     missing = [name for name in needed if name not in study.values or name == _POSITION]
     recorded = study.values
     if missing:
-        setup = study.required_setup()
-        with jax.enable_x64(setup.x64):
-            again = monte_carlo(
-                setup.problem,
-                setup.method,
-                setup.x0,
-                key=study.key,
-                steps=int(study.steps[-1]),
-                at=study.steps,
-                metrics=[{name: _position} if name == _POSITION else name for name in missing],
-                seeds=study.seeds,
-                backend="general" if study.backend == "general" else "auto",
-                progress=setup.progress,
-            )
-        recorded = recorded | again.values
+        metrics = [{name: _position} if name == _POSITION else name for name in missing]
+        backend = "general" if study.backend == "general" else "auto"
+        recorded = recorded | replay(study, metrics, backend=backend).values
     return {name: recorded[name] for name in needed}

@@ -15,7 +15,7 @@ from ..tables import Table, Tabular
 from ..theory.dynamics import Dynamics, HypothesesNotMet, require
 from ..theory.exact import solve
 from ..theory.quadratic import local_model
-from .monte_carlo import monte_carlo
+from .replay import replay
 from .statistics import hall_interval
 from .study import Study
 
@@ -98,17 +98,9 @@ def control_variate(study: Study) -> Controlled:
     require(study.seeds >= _FEWEST_SEEDS, f"seeds={study.seeds} is too few; use {_FEWEST_SEEDS}")
     gaps = study["gap"]
     with jax.enable_x64(setup.x64):
-        arguments = (_model_problem(problem), setup.method, setup.x0)
-        expected = solve(*arguments, study.steps)[0].mean("gap")
-        beside = monte_carlo(
-            *arguments,
-            key=study.key,
-            steps=steps,
-            at=study.steps,
-            metrics="gap",
-            seeds=study.seeds,
-            progress=setup.progress,
-        )
+        model = _model_problem(problem)
+        expected = solve(model, setup.method, setup.x0, study.steps)[0].mean("gap")
+    beside = replay(study, "gap", problem=model)
     adjusted = _adjusted(gaps, beside["gap"] - expected)
     varies = np.ptp(adjusted, axis=0) > 0
     reduction = np.divide(gaps.var(0), adjusted.var(0), np.ones(len(varies)), where=varies)

@@ -1,0 +1,29 @@
+"""Running a study's seeds again, on the same rows."""
+
+from typing import Any
+
+import jax
+
+from ..problems.base import Problem
+from .monte_carlo import monte_carlo
+from .study import Study
+
+
+def replay(
+    study: Study, metrics: Any, *, problem: Problem | None = None, backend: str = "auto"
+) -> Study:
+    """Record `metrics` at the steps of `study`, on its problem or one with as many examples."""
+    setup = study.required_setup()
+    with jax.enable_x64(setup.x64):
+        return monte_carlo(
+            setup.problem if problem is None else problem,
+            setup.method,
+            setup.x0,
+            key=study.key,
+            steps=int(study.steps[-1]),
+            at=study.steps,
+            metrics=metrics,
+            seeds=study.seeds,
+            backend=backend,
+            progress=setup.progress,
+        )
