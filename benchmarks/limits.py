@@ -6,9 +6,9 @@ import time
 import numpy as np
 from contenders import Task
 
-from sgdjax.kernels import elementwise as xp
-from sgdjax.kernels.compiler import Kernel, aligned_zeros
-from sgdjax.threads import core_count
+from sgdjax.base.threads import core_count
+from sgdjax.kernels.llvm import elementwise as xp
+from sgdjax.kernels.llvm.compiler import Kernel, aligned_zeros
 
 _LANES, _CHAINS = 16, 12
 _TURN = _LANES * _CHAINS

@@ -33,7 +33,7 @@ from sparse_epoch import sparse
 from timing import Timing, in_fresh_process, print_table, ratio, require_same_objective, timed
 
 import sgdjax as sj
-from sgdjax.threads import core_count
+from sgdjax.base.threads import core_count
 
 SMALL = Task(569, 30, 512, 20_000)
 LONG = Task(32_561, 123, 256, 50_000)

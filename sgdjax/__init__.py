@@ -1,20 +1,19 @@
 """Measure the expectation that SGD theorems speak of, and check it against them."""
 
 from . import bounds, learning, plot, predictions, schedules, transforms
-from .advice import advise
 from .checks.assertions import assert_matches_exact, assert_within_bounds
-from .checks.audit import assert_passes_audit, audit
+from .checks.audit.auditor import assert_passes_audit, audit
 from .checks.check import check
 from .checks.estimates import estimate_constants
+from .core.loop import Result, State, init, run, step
 from .data import Dataset, load_data
-from .loop import Result, State, init, run, step
 from .methods.averaged import Averaged
 from .methods.base import Method
 from .methods.batch import GD, Newton
 from .methods.optax_method import Optax
 from .methods.second_order import SGDQN, SecondOrderSGD
 from .methods.sgd import SGD
-from .methods.special import OnlineKMeans, SplitLasso
+from .methods.split_lasso import OnlineKMeans, SplitLasso
 from .methods.variance_reduced import SAGA, SVRG
 from .problems.constants import constants
 from .problems.facts import Constants, NoOptimum
@@ -31,17 +30,18 @@ from .problems.learners import (
 )
 from .problems.optimum import optimum
 from .sampling import Cyclic, Reshuffle, Sampler, WithoutReplacement, WithReplacement
-from .studies.compare import compare
-from .studies.comparison import Comparison
 from .studies.control_variate import control_variate
-from .studies.gains import first_gain
 from .studies.monte_carlo import monte_carlo
-from .studies.storage import load_study
+from .studies.saving import load_study
 from .studies.study import Study
-from .studies.sweep import Sweep, sweep
+from .theory.advice import advise
 from .theory.dynamics import HypothesesNotMet
-from .theory.exact import exact
-from .theory.stability import max_stable_step, noise_floor
+from .theory.exact.moments import exact
+from .theory.exact.stability import max_stable_step, noise_floor
+from .tuning.compare import compare
+from .tuning.comparison import Comparison
+from .tuning.default_steps import first_gain
+from .tuning.sweep import Sweep, sweep
 
 __all__ = [
     "GD",

@@ -14,10 +14,10 @@ from typing import Any
 
 import numpy as np
 
+from .base.settings import table
+from .core.metrics import RUNNING_GRADIENT
 from .methods.variance_reduced import SAGA, SVRG
-from .metrics import RUNNING_GRADIENT
 from .schedules import Decreasing
-from .settings import table
 from .theory.curves import Bound
 from .theory.descent import any_descent, descent
 from .theory.dynamics import ROUNDING, HypothesesNotMet, Stretch, require

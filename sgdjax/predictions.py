@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from .loop import checked_method
+from .core.loop import checked_method
 from .problems.base import Problem
 from .theory.curves import Prediction
 from .theory.dynamics import Dynamics, require
-from .theory.quadratic import is_least_squares, local_model
-from .theory.stability import is_stable, settled_gap, settled_moment
+from .theory.exact.model import is_least_squares, local_model
+from .theory.exact.stability import is_stable, settled_gap, settled_moment
 
 __all__ = ["Prediction", "averaging", "plateau"]
 

@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from . import hashing
-from .hashing import Words
-from .settings import Setting, as_schedule, count, describe
-from .trees import Module
+from .base import hashing
+from .base.hashing import Words
+from .base.settings import Setting, as_schedule, count, describe
+from .base.trees import Module
 
 MAX_BATCH_SIZE = 2**24
 # A growing batch is summed in pieces of this many rows, so its cost follows its size.

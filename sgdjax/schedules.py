@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 import equinox as eqx
 import jax.numpy as jnp
 
-from .settings import Schedule, describe, number
+from .base.settings import Schedule, describe, number
 
 __all__ = ["bottou", "decreasing", "geometric"]
 

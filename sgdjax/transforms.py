@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from . import trees
+from .base import trees
+from .base.settings import Setting
+from .base.trees import PyTree
 from .methods.averaged import AverageState, Weighting
 from .methods.matrix_gain import apply_matrix, as_matrix
-from .settings import Setting
-from .trees import PyTree
 
 if TYPE_CHECKING:
     import optax

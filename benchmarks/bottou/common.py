@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import sgdjax as sj
-from sgdjax.tables import format_cell
+from sgdjax.base.tables import format_cell
 
 BEGAN = time.perf_counter()
 RESULTS = Path(__file__).resolve().parents[1] / "results"

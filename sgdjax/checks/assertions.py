@@ -6,10 +6,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from ..precision import is_traced
+from ..base.precision import is_traced
 from ..studies.study import Study
 from ..theory.dynamics import HypothesesNotMet
-from ..theory.exact import solve
+from ..theory.exact.moments import solve
 from .check import verdict_on
 from .claims import Claim, Sampled, checked_level
 from .subject import Subject, samples_for

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from .. import predictions
-from ..precision import is_traced
+from ..base.precision import is_traced
+from ..base.tables import format_cell
 from ..problems.host import on_host
 from ..problems.linear import Linear
 from ..studies.statistics import hall_interval
 from ..studies.study import Study
-from ..tables import format_cell
 from ..theory.curves import Prediction
 from ..theory.dynamics import HypothesesNotMet
 from .claims import EXACT, Claim, Sampled, checked_level

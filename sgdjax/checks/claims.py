@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from ..settings import number
+from ..base.settings import number
+from ..base.trees import coarsest_dtype
 from ..studies.study import Study
 from ..theory.curves import Bound
-from ..trees import coarsest_dtype
 from .betting import bet, log_mean_exp
 
 EXACT = "exact"

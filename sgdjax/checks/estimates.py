@@ -8,21 +8,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
-from .. import hashing
-from ..compilation import safe_jit
-from ..loop import State, checked_method, checked_start, initial_state, step_on_rows
+from ..base import hashing
+from ..base.compilation import safe_jit
+from ..base.settings import count
+from ..base.tables import Table, Tabular, format_cell
+from ..base.trees import Sealed
+from ..core.loop import State, checked_method, checked_start, initial_state, step_on_rows
+from ..core.metrics import RUNNING_GRADIENT
 from ..methods.base import Method
-from ..metrics import RUNNING_GRADIENT
 from ..problems.base import Problem
 from ..problems.constants import constants
 from ..sampling import draw_rows
-from ..settings import count
 from ..studies.study import Study
-from ..tables import Table, Tabular, format_cell
 from ..theory.curves import Prediction
 from ..theory.descent import gradient_variance
 from ..theory.dynamics import Dynamics, HypothesesNotMet, require
-from ..trees import Sealed
 
 _POINTS = 10
 _POWER_STEPS = 30

@@ -6,15 +6,15 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from ..loop import checked_method, example_start, is_initialiser
+from ..core.loop import checked_method, example_start, is_initialiser
 from ..problems.linear import Linear
 from ..studies.replay import replay
 from ..studies.study import Study
 from ..theory.dynamics import HypothesesNotMet, require
+from ..theory.exact.model import exact_model
+from ..theory.exact.stability import instability
 from ..theory.given import CATALOGUE, Given
-from ..theory.quadratic import exact_model
 from ..theory.resolution import resolution
-from ..theory.stability import instability
 from ..theory.start import Start
 from .claims import EXACT, Claim, Sampled
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ..tables import Table, Tabular, format_cell, plain_values
+from ..base.tables import Table, Tabular, format_cell, plain_values
 from ..theory.curves import Prediction
 
 VIOLATED, CONSISTENT, NOT_MET = "violated", "consistent", "hypotheses not met"

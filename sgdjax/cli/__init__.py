@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import jax
 
-from ..tables import printable
+from ..base.tables import printable
 from .commands import run_compare, run_study
 from .parser import build_parser, in_flags
 

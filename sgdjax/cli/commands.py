@@ -10,17 +10,17 @@ from typing import Any
 
 import jax
 
+from ..base.settings import count
 from ..checks.check import check
-from ..metrics import RUNNING_GRADIENT, resolve_metrics
+from ..core.metrics import RUNNING_GRADIENT, resolve_metrics
+from ..engines.memory import require_memory
 from ..plot.comparisons import comparison as plot_comparison
 from ..plot.convergence import convergence as plot_convergence
-from ..settings import count
-from ..studies.budget import Budget, checked_budget
-from ..studies.compare import compare
-from ..studies.fingerprints import state_outline
-from ..studies.memory import require_memory
+from ..storage.fingerprints import state_outline
 from ..studies.monte_carlo import MAX_SEEDS, monte_carlo
 from ..studies.study import Study
+from ..tuning.budget import Budget, checked_budget
+from ..tuning.compare import compare
 from . import methods
 from .outputs import Outputs
 from .parser import EPOCHS, LEAST_GRADIENTS

@@ -13,14 +13,14 @@ from ..methods.batch import GD, Newton
 from ..methods.optax_method import Optax
 from ..methods.second_order import SGDQN, SecondOrderSGD
 from ..methods.sgd import SGD
-from ..methods.special import SplitLasso
+from ..methods.split_lasso import SplitLasso
 from ..methods.variance_reduced import SAGA, SVRG
 from ..problems.constants import constants
 from ..problems.host import on_host
 from ..problems.learners import Perceptron
 from ..problems.linear import Linear
 from ..sampling import Cyclic, Reshuffle, Sampler, WithoutReplacement, WithReplacement
-from ..studies.gains import first_gain
+from ..tuning.default_steps import first_gain
 
 SAMPLERS: dict[str, Callable[[int], Sampler]] = {
     "with-replacement": WithReplacement,

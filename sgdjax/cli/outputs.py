@@ -8,10 +8,10 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..report import html_page
-from ..studies.archive import replacing, writable_path
-from ..studies.fingerprints import versions
-from ..tables import Table, plain_values, printable
+from ..base.tables import Table, plain_values, printable
+from ..storage.archive import replacing, writable_path
+from ..storage.fingerprints import versions
+from .page import html_page
 
 JSON_VERSION = 1
 # A checkpoint needs no suffix to protect other files: it refuses whatever it did not write.

@@ -7,7 +7,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from ..compilation import safe_jit
+from ..base.compilation import safe_jit
+from ..base.tables import Table
 from ..data import load_data
 from ..data.builtin import NAMES
 from ..problems import learners
@@ -17,7 +18,6 @@ from ..problems.linear import Linear
 from ..problems.optimum import optimum
 from ..studies.statistics import hall_interval
 from ..studies.study import Study
-from ..tables import Table
 
 LOSSES: dict[str, type[Linear]] = {
     "logistic": learners.Logistic,

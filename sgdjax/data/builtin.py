@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from sgdjax.data.dataset import Dataset
+from .dataset import Dataset
 
 NAMES = ("breast_cancer", "diabetes", "digits", "iris", "wine")
 

@@ -6,8 +6,8 @@ from typing import Literal, TypeAlias
 import numpy as np
 import pandas as pd
 
-from sgdjax.data.cells import MISSING, category_key, looks_numeric, parse_number
-from sgdjax.data.table import Table
+from .cells import MISSING, category_key, looks_numeric, parse_number
+from .table import Table
 
 _TRUTH_VALUES = {"true": 1.0, "false": 0.0}
 

@@ -8,11 +8,11 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from sgdjax.data.cells import name_key
-from sgdjax.data.columns import Expected, Values, read_column
-from sgdjax.data.dataset import MAX_ENTRIES, Column, Dataset, Recipe
-from sgdjax.data.missing import complete_rows
-from sgdjax.data.table import Table
+from .cells import name_key
+from .columns import Expected, Values, read_column
+from .dataset import MAX_ENTRIES, Column, Dataset, Recipe
+from .missing import complete_rows
+from .table import Table
 
 # Above this many categories, a column that differs in most rows is taken for an identifier.
 IDENTIFIER_CATEGORIES = 1000

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 
-from sgdjax.data.cells import MISSING, decimal_mark, depends_on_mark, looks_numeric, name_key
+from .cells import MISSING, decimal_mark, depends_on_mark, looks_numeric, name_key
 
 # A tie goes to the earlier one: "1,5;2,5" has decimal commas.
 SEPARATORS = ("\t", ";", ",", "|")

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from sgdjax.data.dataset import Dataset, NumberedNames, Recipe
-from sgdjax.data.files import open_text
-from sgdjax.data.missing import complete_rows
-from sgdjax.data.scaling import check_room_to_centre
+from .dataset import Dataset, NumberedNames, Recipe
+from .files import open_text
+from .missing import complete_rows
+from .scaling import check_room_to_centre
 
 MAX_INDEX = 2**31 - 2  # The width then fits an int32 whether indices start at 0 or 1.
 BLOCK_CHARACTERS = 1 << 22

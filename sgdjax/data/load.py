@@ -9,12 +9,12 @@ from numbers import Integral
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from sgdjax.data import builtin
-from sgdjax.data.dataset import Dataset
-from sgdjax.data.files import first_lines, format_suffix
-from sgdjax.data.libsvm import looks_like_libsvm, read_libsvm
-from sgdjax.data.npz import read_npz
-from sgdjax.data.scaling import standardized
+from . import builtin
+from .dataset import Dataset
+from .files import first_lines, format_suffix
+from .libsvm import looks_like_libsvm, read_libsvm
+from .npz import read_npz
+from .scaling import standardized
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -79,7 +79,7 @@ def load_data(
     elif form == "NumPy archive":
         dataset = read_npz(Path(source), target, columns, like, drop_missing)
     else:
-        from sgdjax.data import encoding, table  # These import pandas.
+        from . import encoding, table
 
         asked = [target, *(columns or ()), like and like._recipe.target]
         if form == "DataFrame":

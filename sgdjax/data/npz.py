@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from sgdjax.data.dataset import Column, Dataset, NumberedNames, Recipe
-from sgdjax.data.missing import complete_rows
+from .dataset import Column, Dataset, NumberedNames, Recipe
+from .missing import complete_rows
 
 FEATURE_KEYS = ("features", "x", "data")
 TARGET_KEYS = ("targets", "y", "target", "labels")

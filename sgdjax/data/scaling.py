@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from sgdjax.data.dataset import MAX_ENTRIES, Dataset, Scaling
+from .dataset import MAX_ENTRIES, Dataset, Scaling
 
 
 def standardized(dataset: Dataset, scaling: Scaling | None) -> Dataset:

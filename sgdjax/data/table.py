@@ -10,10 +10,10 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from sgdjax.data.cells import MISSING, name_key
-from sgdjax.data.dataset import Dataset
-from sgdjax.data.files import first_lines, open_text
-from sgdjax.data.layout import Layout, find_layout, split_rows
+from .cells import MISSING, name_key
+from .dataset import Dataset
+from .files import first_lines, open_text
+from .layout import Layout, find_layout, split_rows
 
 
 @dataclass(frozen=True)

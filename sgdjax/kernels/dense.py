@@ -8,17 +8,18 @@ from typing import Any
 
 import numpy as np
 
+from ..base.precision import notes
+from ..base.threads import core_count
 from ..methods.averaged import blend
 from ..methods.base import Method
 from ..methods.sgd import settle_shrink
-from ..precision import notes
 from ..problems.base import soft_threshold
 from ..problems.linear import Linear
-from ..threads import core_count
-from . import elementwise as xp
-from .compiler import Kernel, aligned_zeros, cached
-from .program import INDEX, Array, Program
-from .recipe import (
+from .llvm import elementwise as xp
+from .llvm.compiler import Kernel, aligned_zeros, cached
+from .llvm.program import INDEX, Array, Program
+from .llvm.values import Value
+from .specialisation import (
     DRAW_LANES,
     HostKernel,
     Recipe,
@@ -27,7 +28,6 @@ from .recipe import (
     schedule_arguments,
     shared_arguments,
 )
-from .values import Value
 
 _BLOCK = 128  # rows drawn at a time for each seed
 _PREFETCHED_BYTES = 20 * 1024  # of a group's coming rows

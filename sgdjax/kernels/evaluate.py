@@ -8,16 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from ..precision import notes, to_host
+from ..base.precision import notes, to_host
+from ..base.threads import core_count
 from ..problems.host import on_host
 from ..problems.linear import Linear
 from ..problems.rows import SparseRows
-from ..threads import core_count
-from . import elementwise as xp
-from .compiler import Kernel, aligned_zeros, cached
-from .program import Program
-from .recipe import LossCode, loss_numbers, power_of_two_above
-from .values import Value
+from .llvm import elementwise as xp
+from .llvm.compiler import Kernel, aligned_zeros, cached
+from .llvm.program import Program
+from .llvm.values import Value
+from .specialisation import LossCode, loss_numbers, power_of_two_above
 
 # Rows that share each load of x, and whose losses overlap in the pipeline.
 _DENSE_ROWS, _SPARSE_ROWS = 8, 4

@@ -19,7 +19,7 @@ from ..methods.base import Method
 from ..methods.sgd import settle_shrink
 from ..problems.linear import Linear
 from ..sampling import draw_rows
-from .recipe import Recipe, loss_numbers, schedule_arguments
+from .specialisation import Recipe, loss_numbers, schedule_arguments
 
 _THREADS = 128
 _DRAWS_A_SEED, _DRAWS = 2**12, 2**24  # in one launch

@@ -11,10 +11,11 @@ import numpy as np
 from ..methods.base import Method
 from ..problems.linear import Linear
 from ..problems.rows import SparseRows
-from . import elementwise as xp
-from .compiler import Kernel, cached
-from .program import INDEX, Program
-from .recipe import (
+from .llvm import elementwise as xp
+from .llvm.compiler import Kernel, cached
+from .llvm.program import INDEX, Program
+from .llvm.values import Value
+from .specialisation import (
     DRAW_LANES,
     HostKernel,
     Recipe,
@@ -22,7 +23,6 @@ from .recipe import (
     schedule_arguments,
     shared_arguments,
 )
-from .values import Value
 
 _SCALARS = ("scale", "average_scale", "overlap", "intercept", "average_intercept")
 _BLOCK = 512

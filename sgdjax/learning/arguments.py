@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from ..base.precision import is_tracing
+from ..base.trees import PyTree, coarsest_dtype
 from ..methods.base import Method
-from ..precision import is_tracing
 from ..problems.base import Problem
 from ..problems.rows import as_numbers
 from ..theory.resolution import resolution
-from ..trees import PyTree, coarsest_dtype
 
 MAX_LISTED = 1000
 # Steps at which a tolerance is checked lie this factor apart.

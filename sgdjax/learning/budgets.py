@@ -7,12 +7,12 @@ from typing import Any
 import jax
 import numpy as np
 
+from ..base.settings import MAX_STEPS, count
+from ..base.tables import Table
+from ..base.trees import PyTree
 from ..methods.base import Method
 from ..problems.base import Problem
 from ..problems.facts import NoOptimum
-from ..settings import MAX_STEPS, count
-from ..tables import Table
-from ..trees import PyTree
 from .arguments import listed, progress_bar, require_host
 from .clock import Clock
 from .contenders import five_methods

@@ -5,13 +5,13 @@ import time
 import jax
 import numpy as np
 
+from ..base.trees import Sealed
+from ..engines.base import Job
+from ..engines.devices import Team
+from ..engines.pacing import Pace
 from ..methods.base import Method
 from ..problems.base import Problem
-from ..studies.devices import Team
-from ..studies.engines import Job
 from ..studies.monte_carlo import start_engine
-from ..studies.progress import Pace
-from ..trees import Sealed
 
 # Anything shorter is timed several times, and the fastest counts.
 _SHORT_SECONDS = 0.25

@@ -8,23 +8,23 @@ from typing import Any
 import jax
 import numpy as np
 
-from ..loop import checked_method, checked_start, example_start
+from ..base.settings import count
+from ..base.tables import Table
+from ..base.trees import PyTree
+from ..core.loop import checked_method, checked_start, example_start
+from ..core.metrics import RUNNING_GRADIENT, Metrics, checked_steps, resolve_metrics
+from ..engines.base import Engine, Job
+from ..engines.devices import Team
+from ..engines.memory import require_memory
+from ..engines.pacing import Pace
+from ..engines.recording import record
 from ..methods.base import Method
-from ..metrics import RUNNING_GRADIENT, Metrics, checked_steps, resolve_metrics
 from ..problems.base import Problem
 from ..problems.facts import NoOptimum
 from ..problems.linear import Linear
 from ..problems.optimum import optimum
-from ..settings import count
-from ..studies.devices import Team
-from ..studies.engines import Engine, Job
-from ..studies.fingerprints import described, state_outline
-from ..studies.memory import require_memory
+from ..storage.fingerprints import described, state_outline
 from ..studies.monte_carlo import start_engine
-from ..studies.progress import Pace
-from ..studies.recording import record
-from ..tables import Table
-from ..trees import PyTree
 from .arguments import checking_steps, listed, require_host, require_resolved
 from .clock import Clock
 from .gaussian import Gaussian

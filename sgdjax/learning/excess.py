@@ -7,9 +7,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from ..settings import count
-from ..tables import Table
-from ..trees import PyTree
+from ..base.settings import count
+from ..base.tables import Table
+from ..base.trees import PyTree
 from .arguments import checking_steps, listed, progress_bar, require_host, require_resolved
 from .samples import MAX_SEEDS, Samples, counted, require_room, with_interval
 from .sources import Source, checked_source

@@ -7,15 +7,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .. import hashing
-from ..compilation import unfused
-from ..precision import to_device, to_host
+from ..base import hashing
+from ..base.compilation import unfused
+from ..base.precision import to_device, to_host
+from ..base.settings import count, number
+from ..base.trees import PyTree
 from ..problems.base import Problem
 from ..problems.learners import LeastSquares, Logistic
 from ..problems.linear import Linear
 from ..problems.rows import as_numbers
-from ..settings import count, number
-from ..trees import PyTree
 from .populations import Stream
 
 _NODES, _SHARES = np.polynomial.legendre.leggauss(48)

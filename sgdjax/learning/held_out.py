@@ -7,15 +7,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .. import hashing
-from ..precision import is_traced
+from ..base import hashing
+from ..base.precision import is_traced
+from ..base.settings import count
+from ..base.trees import Sealed
 from ..problems.base import Problem
 from ..problems.finite_sum import FiniteSum
 from ..problems.linear import Linear
 from ..problems.rows import DenseRows, Rows, SparseRows
 from ..sampling import WithoutReplacement
-from ..settings import count
-from ..trees import Sealed
 from .sources import Source
 
 

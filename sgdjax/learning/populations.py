@@ -10,15 +10,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .. import hashing
-from ..compilation import safe_jit
+from ..base import hashing
+from ..base.compilation import safe_jit
+from ..base.settings import MAX_STEPS
+from ..base.trees import PyTree
 from ..problems.base import Problem
 from ..problems.facts import NoOptimum
 from ..problems.linear import Linear
 from ..problems.optimum import optimum
 from ..sampling import Batch, Examples
-from ..settings import MAX_STEPS
-from ..trees import PyTree
 from .sources import Source, checked_size
 
 

@@ -5,9 +5,9 @@ import math
 
 import numpy as np
 
-from ..studies.memory import require_memory
+from ..base.tables import Tabular
+from ..engines.memory import require_memory
 from ..studies.statistics import hall_interval
-from ..tables import Tabular
 
 MAX_SEEDS = 100_000
 

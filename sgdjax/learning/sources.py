@@ -7,11 +7,11 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 
-from .. import hashing
+from ..base import hashing
+from ..base.settings import count
+from ..base.trees import Module, PyTree
 from ..problems.base import Frozen, Problem
 from ..sampling import Examples
-from ..settings import count
-from ..trees import Module, PyTree
 
 # Numbers in one training set: 8 GB of float32.
 MAX_ENTRIES = 2**31

@@ -9,21 +9,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .. import hashing, trees
-from ..compilation import safe_jit
-from ..loop import State, checked_method, checked_start, example_start, initial_state
+from ..base import hashing, trees
+from ..base.compilation import safe_jit
+from ..base.precision import float64_on_host
+from ..base.trees import PyTree, Sealed
+from ..core.loop import State, checked_method, checked_start, example_start, initial_state
+from ..engines.base import SEED_AXES, chunked
+from ..engines.general import advance_seeds
+from ..engines.memory import bytes_of
 from ..methods.base import Method
 from ..methods.batch import GD
-from ..precision import float64_on_host
 from ..problems.base import Problem, assembled
 from ..problems.facts import NoOptimum
 from ..problems.finite_sum import FiniteSum
 from ..problems.optimum import in_float64, optimum
 from ..problems.rows import SparseRows
-from ..studies.engines import SEED_AXES, chunked
-from ..studies.general import advance_seeds
-from ..studies.memory import bytes_of
-from ..trees import PyTree, Sealed
 from .sources import Source
 
 _CHUNK_BYTES = 2**28

@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .. import trees
+from ..base import trees
+from ..base.settings import Setting, at_step, count, is_zero, number, number_or_schedule, table
+from ..base.trees import PyTree
 from ..problems.base import Problem
 from ..sampling import Batch
-from ..settings import Setting, at_step, count, is_zero, number, number_or_schedule, table
-from ..trees import PyTree
 from .base import Method
 from .optax_method import as_method
 

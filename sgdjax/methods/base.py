@@ -6,10 +6,10 @@ from typing import Any
 import equinox as eqx
 import numpy as np
 
+from ..base.settings import Setting, describe, number_or_schedule
+from ..base.trees import Module, PyTree
 from ..problems.base import Problem
 from ..sampling import Batch, Sampler, WithReplacement
-from ..settings import Setting, describe, number_or_schedule
-from ..trees import Module, PyTree
 
 
 class Method(Module):

@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
-from .. import trees
+from ..base import trees
+from ..base.settings import Setting, at_step, describe, number_or_schedule
+from ..base.trees import PyTree
 from ..problems.base import Problem
 from ..sampling import Batch
-from ..settings import Setting, at_step, describe, number_or_schedule
-from ..trees import PyTree
 from .base import Method, refuse_l1
 from .matrix_gain import checked_width
 

@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
-from ..precision import to_device
+from ..base.precision import to_device
+from ..base.trees import PyTree
 from ..problems.rows import as_numbers
-from ..trees import PyTree
 
 # A float32 matrix of this width takes 256 MB, for each seed if it is estimated.
 MAX_MATRIX_WIDTH = 8192

@@ -7,11 +7,11 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 
-from .. import trees
+from ..base import trees
+from ..base.settings import describe
+from ..base.trees import PyTree, Sealed
 from ..problems.base import Problem
 from ..sampling import Batch, Sampler
-from ..settings import describe
-from ..trees import PyTree, Sealed
 from .base import Method, as_sampler
 
 

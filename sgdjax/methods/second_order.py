@@ -7,15 +7,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .. import trees
-from ..compilation import unfused
-from ..precision import is_traced
+from ..base import trees
+from ..base.compilation import unfused
+from ..base.precision import is_traced
+from ..base.settings import Setting, at_step, count, describe, number, number_or_schedule
+from ..base.trees import PyTree
 from ..problems.base import Problem
 from ..problems.linear import Linear
 from ..problems.rows import SparseRows
 from ..sampling import Batch, Sampler
-from ..settings import Setting, at_step, count, describe, number, number_or_schedule
-from ..trees import PyTree
 from .base import Method, as_sampler, refuse_l1
 from .matrix_gain import apply_matrix, as_matrix, checked_width
 

@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .. import trees
+from ..base import trees
+from ..base.settings import Setting, at_step, describe, is_zero, number_or_schedule
+from ..base.trees import PyTree
 from ..problems.base import Problem
 from ..sampling import Batch, Sampler
-from ..settings import Setting, at_step, describe, is_zero, number_or_schedule
-from ..trees import PyTree
 from .base import Method, as_sampler, refuse_l1
 from .matrix_gain import apply_matrix, as_matrix
 

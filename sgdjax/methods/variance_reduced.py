@@ -6,13 +6,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .. import hashing, trees
-from ..precision import is_traced
+from ..base import hashing, trees
+from ..base.precision import is_traced
+from ..base.settings import Setting, at_step, describe, number
+from ..base.trees import PyTree
 from ..problems.base import Problem
 from ..problems.linear import Linear
 from ..sampling import Batch, Examples, Sampler
-from ..settings import Setting, at_step, describe, number
-from ..trees import PyTree
 from .base import SteppedMethod
 
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..tables import printable
+from ..base.tables import printable
 
 
 def axis(ax: Any = None) -> Any:

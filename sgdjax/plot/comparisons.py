@@ -4,14 +4,14 @@ from typing import Any
 
 import numpy as np
 
+from ..base.tables import format_cell
 from ..methods.sgd import SGD
-from ..studies.comparison import Comparison
-from ..studies.grid import in_words, is_number, settings_of, shown
 from ..studies.study import Study
-from ..studies.sweep import Sweep
-from ..tables import format_cell
 from ..theory.dynamics import HypothesesNotMet
-from ..theory.stability import max_stable_step
+from ..theory.exact.stability import max_stable_step
+from ..tuning.comparison import Comparison
+from ..tuning.grid import in_words, is_number, settings_of, shown
+from ..tuning.sweep import Sweep
 from .axes import axis, plain
 
 _LABELS = {

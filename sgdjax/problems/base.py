@@ -7,10 +7,10 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 
-from .. import trees
+from ..base import trees
+from ..base.settings import is_zero, number
+from ..base.trees import Module, PyTree
 from ..sampling import Batch, Examples
-from ..settings import is_zero, number
-from ..trees import Module, PyTree
 
 
 def soft_threshold(xp: Any, values: Any, amount: Any) -> Any:

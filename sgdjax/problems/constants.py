@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ..precision import is_traced, notes
+from ..base.precision import is_traced, notes
 from .base import Problem, require_problem
 from .facts import Constants, NoOptimum
 from .finite_sum import FiniteSum

@@ -10,11 +10,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .. import trees
-from ..compilation import unfused
-from ..precision import is_traced, to_device
+from ..base import trees
+from ..base.compilation import unfused
+from ..base.precision import is_traced, to_device
+from ..base.trees import PyTree, Sealed
 from ..sampling import Examples
-from ..trees import PyTree, Sealed
 from .base import Frozen, Problem
 from .facts import Constants, as_constants
 from .rows import require_finite

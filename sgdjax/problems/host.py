@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from ..precision import notes, to_host
+from ..base.precision import notes, to_host
 from .linear import Linear
 from .rows import is_sparse
 

@@ -6,9 +6,9 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 
-from ..compilation import unfused
+from ..base.compilation import unfused
+from ..base.settings import count
 from ..sampling import Examples
-from ..settings import count
 from .base import Problem
 from .rows import DenseRows, as_rows
 

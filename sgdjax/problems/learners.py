@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..precision import is_traced
-from ..settings import number
+from ..base.precision import is_traced
+from ..base.settings import number
 from . import losses
 from .linear import Linear
 from .rows import as_numbers, require_finite

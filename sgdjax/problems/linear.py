@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..precision import is_traced, to_device
+from ..base.precision import is_traced, to_device
 from ..sampling import Examples
 from .base import Problem
 from .losses import Loss

@@ -7,9 +7,9 @@ import jax
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
-from ..compilation import safe_jit
-from ..precision import float64_on_host, is_traced, notes, to_host
-from ..trees import PyTree, Sealed
+from ..base.compilation import safe_jit
+from ..base.precision import float64_on_host, is_traced, notes, to_host
+from ..base.trees import PyTree, Sealed
 from .base import Problem, require_problem
 from .facts import NoOptimum, Optimum
 from .finite_sum import FiniteSum

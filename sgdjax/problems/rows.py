@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..compilation import unfused
-from ..precision import is_traced, to_device, to_host
+from ..base.compilation import unfused
+from ..base.precision import is_traced, to_device, to_host
 
 MAX_FEATURES = 2**28
 MAX_NON_ZEROS = 2**31 - 1

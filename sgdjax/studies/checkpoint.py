@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from ..metrics import RUNNING_GRADIENT, Metrics
-from .archive import PathLike, Unusable, reading, writable_path
-from .engines import Engine
-from .fingerprints import differences, metrics_fingerprint
-from .records import Records
-from .storage import packed, unpacked
+from ..core.metrics import RUNNING_GRADIENT, Metrics
+from ..engines.base import Engine
+from ..engines.records import Records
+from ..storage.archive import PathLike, Unusable, reading, writable_path
+from ..storage.fingerprints import differences, metrics_fingerprint
+from .saving import packed, unpacked
 from .study import Setup, Study, study_settings
 
 _INTERVAL_SECONDS = 3.0

@@ -7,14 +7,14 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from ..loop import lookup
-from ..precision import to_device
+from ..base.precision import to_device
+from ..base.tables import Table, Tabular
+from ..core.loop import lookup
 from ..problems.constants import constants
 from ..problems.learners import LeastSquares, Logistic
-from ..tables import Table, Tabular
 from ..theory.dynamics import Dynamics, HypothesesNotMet, require
-from ..theory.exact import solve
-from ..theory.quadratic import local_model
+from ..theory.exact.model import local_model
+from ..theory.exact.moments import solve
 from .replay import replay
 from .statistics import hall_interval
 from .study import Study

@@ -11,30 +11,24 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .. import hashing
+from ..base import hashing
+from ..base.precision import is_traced, is_tracing
+from ..base.settings import count
+from ..base.trees import PyTree
+from ..core.loop import checked_method, checked_start, example_start, run
+from ..core.metrics import RUNNING_GRADIENT, Metrics, checked_steps, probe_step, resolve_metrics
+from ..engines.base import Engine, Job
+from ..engines.devices import BY_SEED, Devices, Team, checked_devices, over_seeds, seed_mesh
+from ..engines.fused import FusedEngine
+from ..engines.general import GeneralEngine
+from ..engines.memory import require_memory
+from ..engines.pacing import Pace
+from ..engines.recording import is_finite, record
+from ..engines.records import Records, with_divergence
 from ..kernels.choice import NoKernel, pick_kernel
-from ..loop import checked_method, checked_start, example_start, run
-from ..metrics import (
-    RUNNING_GRADIENT,
-    Metrics,
-    checked_steps,
-    probe_step,
-    resolve_metrics,
-)
-from ..precision import is_traced, is_tracing
 from ..problems.base import Frozen, Problem
-from ..settings import count
-from ..trees import PyTree
-from .archive import PathLike
+from ..storage.archive import PathLike
 from .checkpoint import Checkpoint
-from .devices import BY_SEED, Devices, Team, checked_devices, over_seeds, seed_mesh
-from .engines import Engine, Job
-from .fused import FusedEngine
-from .general import GeneralEngine
-from .memory import require_memory
-from .progress import Pace
-from .recording import is_finite, record
-from .records import Records, with_divergence
 from .study import Setup, Study
 
 MAX_SEEDS = 10**7

@@ -9,15 +9,15 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from ..loop import example_start, lookup
+from ..base.precision import is_traced, working_dtype
+from ..base.tables import Table, Tabular, plain_values
+from ..base.trees import PyTree, coarsest_dtype
+from ..core.loop import example_start, lookup
 from ..methods.base import Method
-from ..precision import is_traced, working_dtype
 from ..problems.base import Problem, assembled
-from ..tables import Table, Tabular, plain_values
+from ..storage.archive import PathLike, writable_path
+from ..storage.fingerprints import described, plain_array, run_fingerprints, versions
 from ..theory.resolution import resolution
-from ..trees import PyTree, coarsest_dtype
-from .archive import PathLike, writable_path
-from .fingerprints import described, plain_array, run_fingerprints, versions
 from .frames import long_frame
 from .statistics import hall_interval
 from .summary import stability_warnings, study_table
@@ -189,7 +189,7 @@ class Study(Tabular, eqx.Module):
 
     def save(self, path: PathLike) -> None:
         """Write one file for `load_study`. An older file is replaced only by a complete one."""
-        from .storage import packed
+        from .saving import packed
 
         if self.setup is None or self.setup.is_writer:
             packed(self, self.settings).write(writable_path("path", path))

@@ -4,10 +4,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..precision import is_traced
-from ..tables import Table
-from ..theory import stability
-from .fingerprints import described
+from ..base.precision import is_traced
+from ..base.tables import Table
+from ..storage.fingerprints import described
+from ..theory.exact import stability
 
 if TYPE_CHECKING:
     from .study import Study

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ..settings import number
+from ..base.settings import number
 
 _Curve = Callable[[np.ndarray], np.ndarray]
 # How far `steps_needed` looks, for a closed form and for a schedule that must be stepped through.

@@ -7,16 +7,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
-from .. import trees
-from ..loop import checked_method
-from ..precision import float64_on_host
+from ..base import trees
+from ..base.precision import float64_on_host
+from ..base.settings import count, number
+from ..base.trees import PyTree
+from ..core.loop import checked_method
 from ..problems.base import Problem
 from ..problems.host import on_host
 from ..problems.linear import Linear
 from ..problems.optimum import in_float64
 from ..sampling import Examples
-from ..settings import count, number
-from ..trees import PyTree
 from .dynamics import require
 from .given import Given
 from .start import Start

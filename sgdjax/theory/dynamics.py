@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..base.settings import table
 from ..methods.averaged import unwrapped
 from ..methods.base import Method
 from ..methods.batch import GD
 from ..methods.optax_method import Optax
 from ..methods.sgd import SGD
 from ..problems.base import Problem
-from ..settings import table
 
 # float32(1/L) exceeds 1/L half the time, and such a step still meets its cap.
 ROUNDING = 4 * float(np.finfo(np.float32).eps)

@@ -7,14 +7,14 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from ..loop import checked_method
+from ..base.precision import is_traced
+from ..base.settings import count
+from ..core.loop import checked_method
 from ..methods.base import Method
-from ..precision import is_traced
 from ..problems.base import Problem
-from ..settings import count
 from .curves import Bound, limited
 from .dynamics import Dynamics, require
-from .exact import Exact, affordable_steps, solve
+from .exact.moments import Exact, affordable_steps, solve
 from .start import Start
 
 # Without `steps`, a schedule is inspected this far at first, and further when a bound is asked.

@@ -9,9 +9,9 @@ import numpy as np
 from ..problems.host import on_host
 from ..problems.linear import Linear
 from .dynamics import HypothesesNotMet, require
+from .exact.model import exact_model, is_least_squares
+from .exact.stability import is_stable
 from .given import Given
-from .quadratic import exact_model, is_least_squares
-from .stability import is_stable
 
 
 class Noise(NamedTuple):

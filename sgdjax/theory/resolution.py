@@ -10,17 +10,17 @@ import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 
+from ..base.precision import to_host
+from ..base.settings import table
+from ..base.trees import PyTree, flat_on_host
 from ..methods.averaged import unwrapped
 from ..methods.base import Method
-from ..precision import to_host
 from ..problems.base import Problem
 from ..problems.constants import constants
 from ..problems.facts import NoOptimum
 from ..problems.optimum import optimum
-from ..settings import table
-from ..trees import PyTree, flat_on_host
 from .dynamics import HypothesesNotMet
-from .quadratic import exact_model
+from .exact.model import exact_model
 
 # Measured stalls lie at least this many times below the worst case.
 _STALL_MARGIN = 1000

@@ -8,11 +8,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from .. import trees
-from ..compilation import safe_jit
-from ..loop import checked_start, is_initialiser
-from ..metrics import RUNNING_GRADIENT
-from ..precision import float64_on_host, is_traced, to_host
+from ..base import trees
+from ..base.compilation import safe_jit
+from ..base.precision import float64_on_host, is_traced, to_host
+from ..core.loop import checked_start, is_initialiser
+from ..core.metrics import RUNNING_GRADIENT
 from ..problems.base import Problem
 from ..problems.constants import constants as constants_of
 from ..problems.facts import NoOptimum, Optimum, as_constants

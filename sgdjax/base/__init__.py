@@ -1,0 +1,1 @@
+"""Precision, pytrees, random bits, settings, threads and printed tables."""

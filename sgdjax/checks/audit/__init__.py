@@ -1,0 +1,1 @@
+"""Setting a method's real steps and rows beside those that are claimed for it."""

@@ -1,0 +1,1 @@
+"""The pure loop, and what it records."""

@@ -1,0 +1,200 @@
+"""The pure core: `init`, `step` and `run`."""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ..base import hashing, trees
+from ..base.compilation import safe_jit
+from ..base.precision import is_traced
+from ..base.trees import PyTree, Sealed
+from ..methods.base import Method
+from ..methods.optax_method import as_method
+from ..problems.base import Problem, assembled, require_problem
+from ..sampling import Batch, draw_rows
+from .metrics import (
+    RUNNING_GRADIENT,
+    Metrics,
+    checked_steps,
+    probe_step,
+    resolve_metrics,
+    running_mean,
+)
+
+
+class State(eqx.Module):
+    """Where a run stands: `.x`, after `.step` steps."""
+
+    step: jax.Array
+    words: jax.Array
+    moving: PyTree
+    memory: Any
+    context: Any
+
+    @property
+    def x(self) -> PyTree:
+        return assembled(self.moving, self.context)
+
+
+def lookup(values: dict[str, Any], name: str) -> Any:
+    if name not in values:
+        raise KeyError(
+            f"{name!r} was not recorded, only {', '.join(values) or 'x'}; "
+            f"pass metrics=[{name!r}] to record it, or to learn why it cannot be."
+        )
+    return values[name]
+
+
+class Result(eqx.Module):
+    """One run: its last `.x` and `.state`, and `result[name]` at each of `.steps`."""
+
+    state: State
+    values: dict[str, jax.Array]
+    recorded: tuple[int, ...] = eqx.field(static=True)
+
+    @property
+    def x(self) -> PyTree:
+        return self.state.x
+
+    @property
+    def steps(self) -> np.ndarray:
+        return np.array(self.recorded)
+
+    def __getitem__(self, name: str) -> jax.Array:
+        return lookup(self.values, name)
+
+
+def is_initialiser(x0: Any) -> bool:
+    """A plain function draws the start; a callable pytree, such as a model, is the start."""
+    return callable(x0) and jax.tree_util.all_leaves([x0])
+
+
+def example_start(x0: Any) -> PyTree | None:
+    return x0(jax.random.key(0)) if is_initialiser(x0) else x0
+
+
+def checked_method(problem: Any, method: Any) -> Method:
+    require_problem(problem)
+    method = as_method(method)
+    method.validate(problem)
+    return method
+
+
+def checked_start(x0: Any) -> Sealed:
+    """x0 ready for `jit`. Python floats become arrays, so that a new start does not recompile."""
+    is_module = lambda node: isinstance(node, eqx.Module)  # noqa: E731
+    x0 = jax.tree.map(
+        lambda node: node if is_module(node) else trees.floats_as_arrays(node),
+        x0,
+        is_leaf=is_module,
+    )
+    for leaf in jax.tree.leaves(x0):
+        if eqx.is_inexact_array(leaf) and not is_traced(leaf) and not np.isfinite(leaf).all():
+            raise ValueError("x0 has NaN or infinite entries; start from finite numbers.")
+    return Sealed(x0)
+
+
+@safe_jit()
+def initial_state(problem: Problem, method: Method, start: Sealed, words: jax.Array) -> State:
+    x0, key = start.open(), hashing.derived_key(words, 0, hashing.START)
+    if is_initialiser(x0):
+        x0 = x0(hashing.derived_key(words, 1, hashing.START))
+    moving, context = problem.begin(x0, key)
+    memory = method.init(problem.within(context), moving)
+    return State(jnp.zeros((), jnp.int32), words, moving, memory, context)
+
+
+def step_on_rows(problem: Problem, method: Method, state: State, rows: jax.Array | None) -> State:
+    batch = Batch(state.step, state.words, rows, method.sampler, problem.num_examples)
+    problem, batch = problem.within(state.context).for_step(batch)
+    moving, memory = method.update(problem, state.moving, state.memory, batch)
+    return State(state.step + 1, state.words, moving, memory, state.context)
+
+
+@safe_jit()
+def _step(problem: Problem, method: Method, state: State) -> State:
+    rows = draw_rows(method.sampler, state.words, state.step, problem.num_examples)
+    return step_on_rows(problem, method, state, rows)
+
+
+def init(problem: Problem, method: Any, x0: PyTree | None = None, *, key: jax.Array) -> State:
+    """The state before the first step.
+
+    `x0` is a start, None for zeros where the problem knows its shape, or a function
+    `key -> start` for a fresh one in every run.
+    """
+    method = checked_method(problem, method)
+    return initial_state(problem, method, checked_start(x0), hashing.key_words(key))
+
+
+def step(problem: Problem, method: Any, state: State) -> State:
+    """The state one step later. Pure: the rows drawn depend on the run's key and the step."""
+    return _step(problem, checked_method(problem, method), state)
+
+
+@safe_jit(static_argnames="steps")
+def _run(
+    problem: Problem, method: Method, metrics: Metrics, state: State, at: jax.Array, steps: int
+) -> tuple[State, dict[str, jax.Array]]:
+    has_probe = RUNNING_GRADIENT in metrics.names
+    pointwise = metrics.only(name for name in metrics.names if name != RUNNING_GRADIENT)
+    # Padded with the start of the first interval, and with a step that never comes.
+    edges = jnp.concatenate([jnp.zeros(1, at.dtype), at, jnp.full(1, -1, at.dtype)])
+
+    def measure(state: State, probe: PyTree) -> dict[str, jax.Array]:
+        probed = metrics.only([RUNNING_GRADIENT] * has_probe)(problem, probe, state.context)
+        return pointwise(problem, state.moving, state.context) | probed
+
+    def record(state: State, probe: PyTree, slot: jax.Array, values: Any) -> tuple[Any, Any]:
+        def write(values: Any) -> tuple[Any, Any]:
+            fresh = measure(state, probe)
+            return slot + 1, {name: values[name].at[slot].set(fresh[name]) for name in values}
+
+        is_due = state.step == edges[slot + 1]
+        return jax.lax.cond(is_due, write, lambda values: (slot, values), values)
+
+    def advance(carry: Any, _: None) -> tuple[Any, None]:
+        state, probe, slot, values = carry
+        slot, values = record(state, probe, slot, values)
+        if has_probe:
+            chosen = probe_step(jnp, state.words, edges[slot], edges[slot + 1])
+            probe = trees.select(state.step == chosen, state.moving, probe)
+        return (_step(problem, method, state), probe, slot, values), None
+
+    probe = state.moving if has_probe else None
+    shapes = jax.eval_shape(measure, state, probe)
+    values = {name: jnp.zeros((len(at), *each.shape), each.dtype) for name, each in shapes.items()}
+    carry = (state, probe, jnp.zeros((), jnp.int32), values)
+    state, probe, slot, values = jax.lax.scan(advance, carry, length=steps)[0]
+    return state, record(state, probe, slot, values)[1]
+
+
+def run(
+    problem: Problem,
+    method: Any,
+    x0: PyTree | None = None,
+    *,
+    key: jax.Array,
+    steps: int,
+    at: Any = None,
+    metrics: Any = None,
+) -> Result:
+    """One path: `init`, then `step` repeatedly. Pure, so it works under `jit`, `vmap` and `grad`.
+
+    Args:
+        at: the steps to record; by default 0 and about 50 log-spaced ones, the last included.
+        metrics: names among "objective", "gap", "grad_norm_sq", "distance_sq",
+            "mean_grad_norm_sq", "risk" and "error", and your own functions of x, alone or as
+            `{name: function}`. By default, those of the first four that the problem has.
+    """
+    method = checked_method(problem, method)
+    steps, at = checked_steps(steps, at)
+    state = init(problem, method, x0, key=key)
+    chosen = resolve_metrics(problem, example_start(x0), metrics)
+    state, values = _run(problem, method, chosen, state, at.astype(np.int32), steps)
+    if RUNNING_GRADIENT in values:
+        values[RUNNING_GRADIENT] = running_mean(jnp, values[RUNNING_GRADIENT], at)
+    return Result(state, values, tuple(at.tolist()))

@@ -1,0 +1,1 @@
+"""What advances many seeds and measures them."""

@@ -1,0 +1,126 @@
+"""What advances many seeds for `monte_carlo`, and how seeds are cut into chunks."""
+
+import abc
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+
+from ..base import hashing
+from ..base.compilation import safe_jit
+from ..base.trees import PyTree, Sealed
+from ..core.loop import State, initial_state
+from ..methods.base import Method
+from ..problems.base import Frozen, Problem
+from .devices import Team
+from .memory import bytes_of
+
+# The step counter is shared by all seeds, so that a `cond` on it stays a real branch.
+SEED_AXES: Any = State(None, 0, 0, 0, 0)  # type: ignore[arg-type]
+
+Piece = tuple[PyTree, Any]  # the moving arrays and the context of a chunk of seeds
+
+
+def plain(leaf: Any) -> Any:
+    """An array that NumPy can hold, which a key is not."""
+    return jax.random.key_data(leaf) if _is_key(leaf) else leaf
+
+
+def restored(array: Any, like: Any) -> Any:
+    """Undo `plain`."""
+    return (
+        jax.random.wrap_key_data(array, impl=jax.random.key_impl(like)) if _is_key(like) else array
+    )
+
+
+def _is_key(leaf: Any) -> bool:
+    return jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def chunked(tree: PyTree, size: int) -> list[PyTree]:
+    """Equal chunks along axis 0, so that all share one compilation; the last repeats a seed."""
+    length = len(jax.tree.leaves(tree)[0])
+    indices = np.minimum(np.arange(-(-length // size) * size), length - 1).reshape(-1, size)
+    return [jax.tree.map(lambda leaf, chosen=chosen: leaf[chosen], tree) for chosen in indices]
+
+
+@safe_jit()
+def initial_states(problem: Problem, method: Method, start: Sealed, key: Any, seeds: Any) -> State:
+    def one(seed: jax.Array) -> State:
+        words = hashing.key_words(jax.random.fold_in(key, seed))
+        return initial_state(problem, method, start, words)
+
+    return jax.vmap(one, out_axes=SEED_AXES)(seeds)
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """A study's seeds, of which this process runs its share."""
+
+    problem: Problem
+    method: Method
+    start: Sealed
+    key: jax.Array
+    seeds: int
+    team: Team
+    with_probes: bool = False
+
+    @property
+    def own_seeds(self) -> np.ndarray:
+        return self.team.share(np.arange(self.seeds, dtype=np.uint32))
+
+    @functools.cached_property
+    def state_bytes(self) -> int:
+        """The size of one seed's state, found without allocating it."""
+        words = jax.ShapeDtypeStruct((2,), np.uint32)
+        return bytes_of(initial_state.eval_shape(self.problem, self.method, self.start, words))
+
+    def initial_states(self, seeds: np.ndarray) -> State:
+        return initial_states(self.problem, self.method, self.start, self.key, seeds)
+
+
+class Engine(abc.ABC):
+    """Holds the state of this process's seeds. What it returns on the host covers all seeds."""
+
+    name: str
+    words: np.ndarray  # the key of each of this process's seeds
+    problem: Problem  # placed where the pieces are
+    turns: int = 1  # how many chunks a core or device takes one after another
+    mesh: Mesh | None = None  # over which each piece is spread
+
+    def __init__(self, job: Job):
+        self.job, self.problem = job, job.problem
+
+    @abc.abstractmethod
+    def advance(self, start: int, stop: int, probe_steps: np.ndarray) -> None:
+        """Take steps start..stop-1, keeping a copy of each seed's x at its probe step."""
+
+    @abc.abstractmethod
+    def pieces(self, *, probes: bool = False) -> list[Piece]:
+        """The iterates, or the probes, in equal chunks; the last may end in padding."""
+
+    @abc.abstractmethod
+    def snapshot(self) -> list[np.ndarray]:
+        """The whole state, as arrays with a row for each seed."""
+
+    @abc.abstractmethod
+    def restore(self, arrays: list[np.ndarray], step: int) -> None: ...
+
+    def joined(self, parts: list[PyTree]) -> PyTree:
+        """Every process's chunks as one tree on the host, without padding."""
+
+        def join(*leaves: Any) -> Any:
+            own = np.concatenate([plain(leaf) for leaf in leaves])[: len(self.words)]
+            return restored(self.job.team.gathered(own)[: self.job.seeds], leaves[0])
+
+        return jax.tree.map(join, *parts)
+
+    def outcome(self) -> tuple[PyTree, Frozen | None]:
+        """The two parts of every seed's x."""
+        pieces = self.pieces()
+        is_split = isinstance(pieces[0][1], Frozen)
+        return self.joined([(moving, context if is_split else None) for moving, context in pieces])

@@ -1,0 +1,149 @@
+"""The general path: `vmap` of the loop, over chunks of seeds on every core or device."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+
+from ..base import trees
+from ..base.compilation import safe_jit
+from ..base.threads import core_count, on_all_cores
+from ..base.trees import PyTree
+from ..core.loop import State, step_on_rows
+from ..kernels.choice import platform_of
+from ..methods.base import Method
+from ..problems.base import Problem
+from ..sampling import draw_rows
+from .base import SEED_AXES, Engine, Job, Piece, chunked, plain, restored
+from .devices import BY_SEED, SHARED, over_seeds, placed, seed_mesh
+
+_ROWS_AT_A_TIME = 64
+_CACHE_BYTES = 2**23
+_CHUNK_BYTES = 2**28
+# How a chunk, which is a state and its probe, lies on a mesh.
+_LAYOUT: Any = (State(SHARED, BY_SEED, BY_SEED, BY_SEED, BY_SEED), BY_SEED)  # type: ignore[arg-type]
+
+
+def advance_seeds(
+    problem: Problem, method: Method, state: State, probe: PyTree, probe_steps: Any, stop: Any
+) -> tuple[State, PyTree]:
+    """Step until `stop`. Rows are drawn for many steps at once, which XLA vectorises well."""
+    sampler = method.sampler
+    size = 1 if sampler is None or sampler.grows else sampler.batch_size
+    block = max(_ROWS_AT_A_TIME // size, 1)
+    step_all = jax.vmap(step_on_rows, (None, None, SEED_AXES, 0), SEED_AXES)
+
+    def run_block(carry: tuple[State, PyTree]) -> tuple[State, PyTree]:
+        first, words = carry[0].step, carry[0].words
+
+        def draw(step: jax.Array) -> Any:
+            return jax.vmap(lambda own: draw_rows(sampler, own, step, problem.num_examples))(words)
+
+        rows = jax.vmap(draw)(first + jnp.arange(block, dtype=jnp.int32))
+
+        def run_step(index: jax.Array, carry: tuple[State, PyTree]) -> tuple[State, PyTree]:
+            state, probe = carry
+            if probe is not None:
+                probe = jax.vmap(trees.select)(probe_steps == state.step, state.moving, probe)
+            return step_all(problem, method, state, None if rows is None else rows[index]), probe
+
+        return jax.lax.fori_loop(jnp.int32(0), jnp.minimum(block, stop - first), run_step, carry)
+
+    return jax.lax.while_loop(lambda carry: carry[0].step < stop, run_block, (state, probe))
+
+
+def _advance(mesh: Mesh | None, *arguments: Any) -> tuple[State, PyTree]:
+    inputs = (SHARED, SHARED, *_LAYOUT, BY_SEED, SHARED)
+    return over_seeds(advance_seeds, mesh, inputs, _LAYOUT)(*arguments)
+
+
+@functools.cache
+def _tuned_advance(cores_are_busy: bool) -> Any:
+    """Use the widest vectors, and sum a row in one vectorised loop rather than in scalar windows.
+
+    Splitting an operation over cores that each have a chunk already only adds handovers.
+    """
+    skipped = ["tree_reduction_rewriter"] + ["cpu-parallel-task-assigner"] * cores_are_busy
+    options = {"xla_cpu_prefer_vector_width": 512, "xla_disable_hlo_passes": ",".join(skipped)}
+    return safe_jit(static_argnums=0, compiler_options=options)(_advance)
+
+
+def _chunk_size(job: Job, seeds: int, on_cpu: bool, workers: int) -> int:
+    """The seeds that one core or device advances together."""
+    problem, sampler = job.problem, job.method.sampler
+    if sampler is None:
+        floats = problem.floats_per_pass
+    else:
+        floats = problem.floats_per_example * (16 if sampler.grows else sampler.batch_size)
+    per_seed = 2 * job.state_bytes + 4 * floats
+    size = max(4 * _CHUNK_BYTES // per_seed, 1)
+    if on_cpu:
+        # Large chunks share XLA's overhead for each operation, but should stay in the cache.
+        size = min(max(_CACHE_BYTES // per_seed, 16), 256, max(_CHUNK_BYTES // per_seed, 1))
+    chunks = -(-seeds // (size * workers)) * workers
+    return -(-seeds // chunks)
+
+
+class GeneralEngine(Engine):
+    name = "general"
+    compiled: Any
+
+    def __init__(self, job: Job):
+        super().__init__(job)
+        self.on_cpu, mesh = platform_of(job.team.own_devices) == "cpu", job.team.mesh
+        self._prepare(mesh)
+        # Batched LAPACK calls wait for XLA's own threads, so two at once can deadlock.
+        if self.on_cpu and "custom-call" in str(self.compiled.as_text()):
+            if mesh is not None and mesh.size > 1:
+                self._prepare(seed_mesh(mesh.devices[:1]))
+            self.threads = 1
+        self.turns = -(-len(self.chunks) // self.threads)
+
+    def _prepare(self, mesh: Mesh | None) -> None:
+        job, seeds, self.mesh = self.job, self.job.own_seeds, mesh
+        devices = 1 if mesh is None else mesh.size
+        # One CPU device is all the cores, but XLA runs a loop of small steps on only one.
+        self.threads = core_count() if self.on_cpu and devices == 1 else 1
+        self.size = devices * _chunk_size(job, len(seeds), self.on_cpu, devices * self.threads)
+        self.problem, self.method = placed((job.problem, job.method), mesh, SHARED)
+        self.chunks = []
+        for chunk in chunked(seeds, self.size):
+            state = job.initial_states(chunk)
+            probe = state.moving if job.with_probes else None
+            self.chunks.append(placed((state, probe), mesh, _LAYOUT))
+        self.words = np.concatenate([state.words for state, _ in self.chunks])[: len(seeds)]
+        example = (*self.chunks[0], np.zeros(self.size, np.int32), np.int32(0))
+        advance = _tuned_advance(len(self.chunks) >= self.threads > 1)
+        # Compiled here, under the caller's settings, which other threads do not share.
+        self.compiled = advance.lower(mesh, self.problem, self.method, *example).compile()
+
+    def advance(self, start: int, stop: int, probe_steps: np.ndarray) -> None:
+        x64, steps = jax.config.jax_enable_x64, chunked(probe_steps, self.size)  # type: ignore[attr-defined]
+
+        def advance_chunk(index: int) -> None:
+            with jax.enable_x64(x64):
+                arguments = (*self.chunks[index], steps[index], np.int32(stop))
+                moved = self.compiled(self.problem, self.method, *arguments)
+                self.chunks[index] = jax.block_until_ready(moved)
+
+        list((on_all_cores if self.threads > 1 else map)(advance_chunk, range(len(self.chunks))))
+
+    def pieces(self, *, probes: bool = False) -> list[Piece]:
+        return [(probe if probes else state.moving, state.context) for state, probe in self.chunks]
+
+    def snapshot(self) -> list[np.ndarray]:
+        parts = [(state.moving, state.memory, probe) for state, probe in self.chunks]
+        return jax.tree.leaves(self.joined(jax.tree.map(plain, parts)))
+
+    def restore(self, arrays: list[np.ndarray], step: int) -> None:
+        own = [self.job.team.share(array) for array in arrays]
+        for index, leaves in enumerate(chunked(own, self.size)):
+            state, probe = self.chunks[index]
+            like = (state.moving, state.memory, probe)
+            saved = jax.tree.unflatten(jax.tree.structure(like), leaves)
+            moving, memory, probe = jax.tree.map(restored, saved, like)
+            state = State(jnp.int32(step), state.words, moving, memory, state.context)
+            self.chunks[index] = placed((state, probe), self.mesh, _LAYOUT)

@@ -1,0 +1,115 @@
+"""Measuring every seed at a recorded step. Linear problems are measured in float64."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from ..base.compilation import safe_jit
+from ..base.precision import float64_on_host
+from ..base.trees import PyTree
+from ..core.metrics import BUILT_IN, RUNNING_GRADIENT, Metrics
+from ..kernels.choice import has_compiled_loss
+from ..problems.base import Problem
+from ..problems.host import DENSE_WIDTH, HostLinear, on_host
+from ..problems.linear import Linear
+from ..problems.losses import SquaredLoss
+from ..problems.optimum import in_float64, linear_optimum
+from .base import Engine, Piece
+from .devices import BY_SEED, SHARED, over_seeds
+
+_WORKING_BYTES = 2**27
+
+
+def _losses_and_gradients(problem: Linear, x: np.ndarray, with_gradient: bool) -> tuple[Any, Any]:
+    if has_compiled_loss(problem):
+        from ..kernels.evaluate import losses_and_gradients
+
+        return losses_and_gradients(problem, x, with_gradient)
+    host, losses, gradients = on_host(problem), np.zeros(len(x)), np.zeros_like(x)
+    for seed, own in enumerate(x):
+        scores = host.matrix @ own
+        losses[seed] = host.shares @ host.loss.value(np, scores, host.targets)
+        if with_gradient:
+            gradients[seed] = host.pull_back(host.loss.slope(np, scores, host.targets))
+    return losses, gradients
+
+
+def _is_small_quadratic(host: HostLinear) -> bool:
+    narrow = host.width <= min(DENSE_WIDTH, 2 * host.length)
+    return isinstance(host.loss, SquaredLoss) and host.l1 == 0 and narrow
+
+
+def _measure_linear(problem: Linear, x: np.ndarray, names: list[str]) -> dict[str, np.ndarray]:
+    x, axes, found = np.asarray(x, np.float64), tuple(range(1, x.ndim)), {}
+    best = linear_optimum(on_host(problem)) if {"gap", "distance_sq"} & set(names) else None
+    if best is not None:
+        found["distance_sq"] = np.sum((x - best.x) ** 2, axis=axes)
+    if names == ["distance_sq"]:
+        return found
+    if best is not None and _is_small_quadratic(on_host(problem)):
+        hessian = on_host(problem).quadratic_hessian
+        gradients = np.einsum("si,ij->sj", x - best.x, hessian, optimize=True)
+        found["gap"] = np.maximum(np.sum((x - best.x) * gradients, axis=1) / 2, 0)
+        found["objective"] = best.value + found["gap"]
+    else:
+        with_gradient = any(name.endswith("grad_norm_sq") for name in names)
+        losses, gradients = _losses_and_gradients(problem, x, with_gradient)
+        l2, l1, penalised = float(problem.l2), float(problem.l1), x.copy()
+        penalised[:, x.shape[1] - problem.intercept :] = 0
+        gradients = gradients + l2 * penalised
+        penalty = np.sum(l2 / 2 * penalised**2 + l1 * np.abs(penalised), axis=axes)
+        found["objective"] = losses + penalty
+        if best is not None:
+            found["gap"] = np.maximum(found["objective"] - best.value, 0)
+    found["grad_norm_sq"] = found[RUNNING_GRADIENT] = np.sum(gradients**2, axis=axes)
+    return {name: found[name] for name in names}
+
+
+def _measure_seeds(problem: Problem, metrics: Metrics, moving: PyTree, context: Any) -> Any:
+    seeds = len(jax.tree.leaves(moving)[0])
+    fitting = max(_WORKING_BYTES // (8 * problem.floats_per_pass), 1)
+    size = max(size for size in range(1, min(seeds, fitting) + 1) if seeds % size == 0)
+    # By default an accelerator would round the products in a user's loss to TF32 or bfloat16.
+    with jax.default_matmul_precision("highest"):
+        return jax.lax.map(lambda own: metrics(problem, *own), (moving, context), batch_size=size)
+
+
+@safe_jit(static_argnums=0)
+def _measure_piece(mesh: Mesh | None, *arguments: Any) -> Any:
+    return over_seeds(_measure_seeds, mesh, (SHARED, SHARED, BY_SEED, BY_SEED), BY_SEED)(*arguments)
+
+
+def _measure(engine: Engine, metrics: Metrics, piece: Piece) -> dict[str, Any]:
+    problem, found = engine.job.problem, {}
+    on_the_host = BUILT_IN if isinstance(problem, Linear) else ("gap",)
+    precise = [name for name in metrics.names if name in on_the_host]
+    others = [name for name in metrics.names if name not in on_the_host]
+    if others:
+        arguments = (engine.problem, metrics.only(others), *piece)
+        found = jax.block_until_ready(_measure_piece(engine.mesh, *arguments))
+    if precise and isinstance(problem, Linear):
+        with np.errstate(all="ignore"):
+            found |= _measure_linear(problem, piece[0], precise)
+    elif precise:
+        with float64_on_host():
+            arguments = in_float64((problem, metrics.only(precise), *piece))
+            found |= jax.device_get(_measure_piece(None, *arguments))
+    return found
+
+
+def is_finite(xp: Any, moving: PyTree) -> Any:
+    leaves = [xp.isfinite(leaf).reshape(len(leaf), -1) for leaf in jax.tree.leaves(moving)]
+    return xp.all(xp.stack([leaf.all(axis=1) for leaf in leaves]), axis=0)
+
+
+def record(metrics: Metrics, engine: Engine, step: int) -> tuple[Any, np.ndarray]:
+    """Every metric for every seed, and which seeds' iterates are finite."""
+    pieces = engine.pieces()
+    pointwise = metrics.only(name for name in metrics.names if name != RUNNING_GRADIENT)
+    found = engine.joined([_measure(engine, pointwise, piece) for piece in pieces])
+    if RUNNING_GRADIENT in metrics.names:
+        probes, probed = engine.pieces(probes=step > 0), metrics.only([RUNNING_GRADIENT])
+        found |= engine.joined([_measure(engine, probed, piece) for piece in probes])
+    return found, engine.joined([is_finite(np, moving) for moving, _ in pieces])

@@ -1,0 +1,1 @@
+"""A small compiler from Python expressions to machine code, through LLVM."""

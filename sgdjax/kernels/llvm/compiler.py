@@ -1,0 +1,118 @@
+"""From a kernel's description to machine code: compiled once, cached on disk, run on all cores."""
+
+import contextlib
+import ctypes
+import functools
+import hashlib
+import math
+import os
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import platformdirs
+from llvmlite import binding
+
+from ...base.threads import core_count, on_all_cores
+from .program import Program
+
+_THREAD_WORK, _PART_WORK = 1e6, 2e8
+
+
+def _target() -> tuple[str, str]:
+    """The CPU to compile for; SGDJAX_CPU names an older one, such as haswell or x86-64."""
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    if chosen := os.environ.get("SGDJAX_CPU"):
+        return chosen, ""
+    return binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten()
+
+
+def _machine() -> Any:
+    cpu, features = _target()
+    target = binding.Target.from_triple(binding.get_process_triple())
+    return target.create_target_machine(cpu=cpu, features=features, opt=3, jit=True)
+
+
+def _compiled(source: str) -> bytes:
+    machine, module = _machine(), binding.parse_assembly(source)
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    module.verify()
+    # The kernels are vectorised and unrolled by hand.
+    options = binding.create_pipeline_tuning_options(speed_level=2)
+    options.loop_vectorization = options.slp_vectorization = options.loop_unrolling = False
+    passes = binding.create_pass_builder(machine, options)
+    passes.getModulePassManager().run(module, passes)
+    return machine.emit_object(module)
+
+
+def _object_code(source: str) -> bytes:
+    folder = Path(os.environ.get("SGDJAX_CACHE") or platformdirs.user_cache_path("sgdjax"))
+    identity = repr((source, _target(), binding.get_process_triple(), binding.llvm_version_info))
+    path = folder / f"{hashlib.sha256(identity.encode()).hexdigest()}.kernel"
+    # The cache only saves time: a missing, damaged or read-only one must not stop a study.
+    with contextlib.suppress(OSError):
+        stored = path.read_bytes()
+        if hashlib.sha256(stored[32:]).digest() == stored[:32]:
+            return stored[32:]
+    code = _compiled(source)
+    with contextlib.suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile(dir=folder, delete=False) as file:
+            file.write(hashlib.sha256(code).digest() + code)
+        os.replace(file.name, path)
+    return code
+
+
+class Kernel:
+    """A compiled loop over independent items, such as groups of seeds."""
+
+    def __init__(self, arguments: dict[str, Any], write_item: Callable[[Program, Any], None]):
+        self._kinds = arguments
+        program = Program({"first_item": int, "last_item": int, **arguments})
+        with (
+            program.flushing_denormals(binding.get_process_triple().startswith("x86_64")),
+            program.loop(program.first_item, program.last_item) as item,
+        ):
+            write_item(program, item)
+        program.builder.ret_void()
+        code = _object_code(str(program.module))
+        self._engine = binding.create_mcjit_compiler(binding.parse_assembly(""), _machine())
+        self._engine.add_object_file(binding.ObjectFileRef.from_data(code))
+        self._engine.finalize_object()
+        signature = ctypes.CFUNCTYPE(None, *[ctypes.c_uint64] * (len(arguments) + 2))
+        self._function = signature(self._engine.get_function_address("kernel"))
+
+    def __call__(self, items: int, work: float, **arguments: Any) -> None:
+        """Run items 0..items-1. `work`, in multiply-adds, decides how they are shared out."""
+        words = []
+        for name, kind in self._kinds.items():
+            value = arguments[name]
+            assert kind is int or (value.dtype == kind and value.flags.c_contiguous), name
+            words.append(int(value) if kind is int else value.ctypes.data)
+        # Many short parts keep unequal cores busy, and Ctrl-C waits only for those under way.
+        turns = math.ceil(work / (_PART_WORK * core_count()))
+        parts = min(items, turns * core_count()) if work > _THREAD_WORK else 1
+        edges = [items * part // parts for part in range(parts + 1)]
+
+        # A running part holds the arrays itself, since a second Ctrl-C abandons it.
+        def run(part: int, _held: Any = arguments) -> None:
+            self._function(*edges[part : part + 2], *words)
+
+        on_all_cores(run, range(parts))
+
+
+def cached(build: Callable[..., Kernel]) -> Callable[..., Kernel]:
+    """Keep recent kernels loaded, for each description and target CPU."""
+    keyed = functools.lru_cache(128)(lambda _cpu, *description: build(*description))
+    return lambda *description: keyed(os.environ.get("SGDJAX_CPU"), *description)
+
+
+def aligned_zeros(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    """Zeros that start on a cache line, so that no vector load straddles two."""
+    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    memory = np.zeros(size + 64, np.uint8)
+    start = -memory.ctypes.data % 64
+    return memory[start : start + size].view(dtype).reshape(shape)

@@ -1,0 +1,129 @@
+"""The file behind saved studies and checkpoints: a zip of arrays with a JSON header."""
+
+import contextlib
+import dataclasses
+import json
+import os
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ..base.trees import PyTree
+from .fingerprints import plain_array
+
+FORMAT = "sgdjax study"
+VERSION = 1
+
+PathLike = str | os.PathLike[str]
+
+
+def writable_path(name: str, path: PathLike) -> Path:
+    """Refuse a path that cannot be written, before any work is done for it."""
+    found = Path(path).expanduser().resolve()
+    if found.exists() and not found.is_file():
+        raise ValueError(f"{name}={str(path)!r} is not a plain file; give a file name.")
+    if not found.parent.is_dir():
+        raise FileNotFoundError(
+            f"{name}={str(path)!r} is in a folder that does not exist; create {found.parent}."
+        )
+    if not os.access(found.parent, os.W_OK | os.X_OK):
+        raise PermissionError(f"{name}={str(path)!r} is in a read-only folder; choose another.")
+    return found
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[IO[bytes]]:
+    """A file that takes the place of `path` only once it is complete."""
+    partial = path.with_name(f".{path.name[:100]}.{os.getpid()}.partial")
+    try:
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+@dataclasses.dataclass
+class Archive:
+    header: dict[str, Any] = dataclasses.field(default_factory=dict)
+    arrays: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
+
+    def put(self, folder: str, tree: PyTree) -> Any:
+        """Store the arrays of a pytree, and return its outline for the header."""
+        if isinstance(tree, np.ndarray | np.generic | jax.Array):
+            array, name = plain_array(tree), f"{folder}/{len(self.arrays)}"
+            # NumPy's format has no bfloat16 or float8, so those go in as their bits.
+            is_native = array.dtype.isbuiltin == 1
+            self.arrays[name] = array if is_native else array.view(f"u{array.itemsize}")
+            return {"array": name, "dtype": array.dtype.name}
+        if tree is None or jax.tree_util.all_leaves([tree]):
+            return None
+        if type(tree) in (list, tuple):
+            return {type(tree).__name__: [self.put(folder, child) for child in tree]}
+        children = jax.tree.flatten_with_path(tree, is_leaf=lambda child: child is not tree)[0]
+        return {"dict": [[_label(path[0]), self.put(folder, child)] for path, child in children]}
+
+    def get(self, outline: Any) -> PyTree:
+        if outline is None:
+            return None
+        if "array" in outline:
+            array, dtype = self.arrays[outline["array"]], jnp.dtype(outline["dtype"])
+            return array if array.dtype.name == dtype.name else array.view(dtype)
+        if "dict" in outline:
+            return {label: self.get(child) for label, child in outline["dict"]}
+        if "tuple" in outline:
+            return tuple(self.get(child) for child in outline["tuple"])
+        return [self.get(child) for child in outline["list"]]
+
+    def write(self, path: Path) -> None:
+        header = json.dumps({"format": FORMAT, "version": VERSION, **self.header}, allow_nan=False)
+        with replacing(path) as file, zipfile.ZipFile(file, "w") as bundle:
+            bundle.writestr("header.json", header)
+            for name, array in self.arrays.items():
+                with bundle.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.lib.format.write_array(member, array, allow_pickle=False)
+
+
+def _label(entry: Any) -> str | int:
+    key = getattr(entry, "key", None)
+    return key if isinstance(key, str | int) else jax.tree_util.keystr((entry,), simple=True)
+
+
+class Unusable(ValueError):
+    """A file that cannot serve, with the reason already in words."""
+
+
+@contextlib.contextmanager
+def reading(name: str, path: PathLike) -> Iterator[Archive]:
+    """The file's contents. Whatever fails while they are taken apart is reported as damage."""
+    with Path(path).expanduser().open("rb") as file:
+        try:
+            with zipfile.ZipFile(file) as bundle:
+                header = json.loads(bundle.read("header.json"))
+                if header["format"] != FORMAT or bundle.testzip():
+                    raise zipfile.BadZipFile("wrong format or checksum")
+                if header["version"] > VERSION:
+                    raise Unusable(
+                        f"{name}={str(path)!r} has format version {header['version']}, and this "
+                        f"sgdjax reads up to {VERSION}; upgrade sgdjax."
+                    )
+                arrays = {
+                    member.removesuffix(".npy"): np.lib.format.read_array(bundle.open(member))
+                    for member in bundle.namelist()
+                    if member.endswith(".npy")
+                }
+            yield Archive(header, arrays)
+        except (Unusable, MemoryError):
+            raise
+        except Exception as error:
+            raise Unusable(
+                f"{name}={str(path)!r} is damaged or is not a saved study ({error}). It was left "
+                "untouched; check the path, or run the study again under another name."
+            ) from error

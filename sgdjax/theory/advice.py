@@ -1,0 +1,194 @@
+"""`advise`: the fixed step, batch size and number of steps that the theory recommends."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+
+from .. import bounds
+from ..base.settings import count, number
+from ..base.tables import Table, Tabular
+from ..core.loop import checked_method
+from ..core.metrics import RUNNING_GRADIENT
+from ..methods.averaged import Averaged
+from ..methods.base import Method
+from ..methods.sgd import SGD
+from ..problems.base import Problem
+from ..sampling import WithReplacement
+from .dynamics import HypothesesNotMet
+from .exact.fixed_step import FixedSteps
+from .exact.model import exact_model
+from .exact.moments import TENSOR_WIDTH
+from .exact.stability import stable_limit
+from .given import Given
+from .start import Start
+
+_METRICS = ("gap", "distance_sq", RUNNING_GRADIENT)
+_BATCH_SIZES = (1, 4, 16, 64, 256)
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Advice(Tabular):
+    """Run `method` for `steps`, and the expectation of `metric` is at most `value`.
+
+    `source` names the theorem that guarantees this, or is "exact" if `value` is the expectation.
+    """
+
+    method: Method
+    step_size: float
+    batch_size: int
+    steps: int
+    metric: str
+    value: float
+    source: str
+
+    @property
+    def gradients(self) -> int:
+        return self.steps * self.batch_size
+
+    def table(self) -> Table:
+        columns = ["step size", "batch size", "steps", "gradients", self.metric, "by"]
+        row = [self.step_size, self.batch_size, self.steps, self.gradients, self.value, self.source]
+        return Table(columns, [row], f"Advice: {self.method!r}")
+
+
+@dataclasses.dataclass(frozen=True)
+class _Goal:
+    metric: str
+    accuracy: float | None
+    budget: int | None
+
+    def cost(self, advice: Advice | None) -> tuple[float, float]:
+        if advice is None or not np.isfinite(advice.value):
+            return np.inf, np.inf
+        return (advice.gradients if self.budget is None else 0), advice.value
+
+
+_Try = Callable[[float], Advice | None]
+
+
+def _best_step(attempt: _Try, goal: _Goal, largest: float, halvings: int) -> Advice | None:
+    """Halve the step until it has got worse three times, then look ever closer around the best."""
+    best, worse = None, 0
+    for step_size in largest * 0.5 ** np.arange(halvings):
+        found = attempt(step_size)
+        if goal.cost(found) < goal.cost(best):
+            best, worse = found, 0
+        elif best is not None and (worse := worse + 1) == 3:
+            break
+    for ratio in 2 ** (0.5 ** np.arange(1, 6)) if best else ():
+        assert best is not None
+        nearby = [
+            size for size in (best.step_size * ratio, best.step_size / ratio) if size <= largest
+        ]
+        best = min([best, *map(attempt, nearby)], key=goal.cost)
+    return best
+
+
+def _by_theorem(
+    start: Start, goal: _Goal, name: str, batch_size: int, averages: bool, step_size: float
+) -> Advice | None:
+    method: Method = SGD(step_size, sampler=WithReplacement(batch_size))
+    method = Averaged(method) if averages else method
+    # Raised when the hypotheses fail, and when the accuracy is out of this bound's reach.
+    with contextlib.suppress(ValueError):
+        bound = bounds.CATALOGUE[name](Given(start, method, None))
+        if bound.metric == goal.metric:
+            steps = (
+                goal.budget // batch_size if goal.budget else bound.steps_needed(goal.accuracy or 0)
+            )
+            return Advice(method, step_size, batch_size, steps, goal.metric, bound(steps), name)
+    return None
+
+
+def _from_bounds(start: Start, goal: _Goal, batch_sizes: list[int]) -> list[Advice | None]:
+    smoothness = start.known.smoothness or start.known.max_smoothness or np.inf
+    largest = 2 / smoothness if np.isfinite(smoothness) else 2.0**10
+    found, reasons = [], []
+    for name, prove in bounds.CATALOGUE.items():
+        for averages in (False, True):
+            timid = SGD(largest * 2.0**-40)
+            try:
+                bound = prove(Given(start, Averaged(timid) if averages else timid, None))
+            except HypothesesNotMet as error:
+                reasons.append(str(error))
+                continue
+            for size in batch_sizes if bound.metric == goal.metric else ():
+                attempt = functools.partial(_by_theorem, start, goal, name, size, averages)
+                found.append(_best_step(attempt, goal, largest, 60))
+    if not found:
+        causes = "; ".join([each for each in dict.fromkeys(reasons) if "average" not in each][:3])
+        raise HypothesesNotMet(f"no theorem bounds {goal.metric!r} on this problem: {causes}")
+    return found
+
+
+def _from_exact(start: Start, goal: _Goal, batch_sizes: list[int]) -> list[Advice | None]:
+    model = exact_model(start.problem)
+    recursion = FixedSteps(model, start.x)
+    found: list[Advice | None] = []
+
+    def attempt(batch_size: int, most: float, step_size: float) -> Advice | None:
+        if goal.budget:
+            steps: int | None = goal.budget // batch_size
+        elif start.gap <= (goal.accuracy or 0):
+            steps = 0
+        else:
+            steps = recursion.steps_to(step_size, 1 / batch_size, goal.accuracy or 0, most)
+        if steps is None:
+            return None
+        method = SGD(step_size, sampler=WithReplacement(batch_size))
+        gap = recursion.gap_after(step_size, 1 / batch_size, steps)
+        return Advice(method, step_size, batch_size, steps, "gap", gap, "exact")
+
+    for size in batch_sizes:
+        most = min((each.gradients / size for each in found if each), default=np.inf)
+        largest = 0.99 * stable_limit(model, 1 / size)
+        found.append(_best_step(functools.partial(attempt, size, most), goal, largest, 40))
+    return found
+
+
+def advise(
+    problem: Problem,
+    x0: Any = None,
+    *,
+    accuracy: float | None = None,
+    budget: int | None = None,
+    batch_sizes: Iterable[int] = _BATCH_SIZES,
+    metric: str = "gap",
+    constants: Any = None,
+) -> Advice:
+    """The fixed-step SGD that reaches `accuracy` with the fewest gradients, or the least `metric`
+    within `budget` gradients.
+
+    For the gap of least squares with up to 32 features, the choice is by the exact expectation.
+    Otherwise it is by the tightest bound, with or without averaging: a guarantee, but often far
+    more cautious than `sweep` would be. Batches are drawn with replacement.
+
+    Args:
+        metric: "gap", "distance_sq" or, without convexity, "mean_grad_norm_sq".
+    """
+    if (accuracy is None) == (budget is None):
+        raise ValueError(f"accuracy={accuracy} and budget={budget}; pass exactly one of them.")
+    if metric not in _METRICS:
+        raise ValueError(f"metric={metric!r} has no theorem; use one of {', '.join(_METRICS)}.")
+    accuracy = None if accuracy is None else float(number("accuracy", accuracy, positive=True))
+    goal = _Goal(metric, accuracy, None if budget is None else count("budget", budget, 1, 2**53))
+    listed = sorted({count("batch_sizes", size) for size in np.ravel(list(batch_sizes))})
+    sizes = [size for size in listed if size <= (goal.budget or size)]
+    if not sizes:
+        raise ValueError(f"batch_sizes={listed} has none within the budget; add a smaller one.")
+    checked_method(problem, SGD(1.0))
+    start = Start(problem, x0, constants)
+    try:
+        is_exact = metric == "gap" and len(exact_model(problem).spectrum[0]) > 0
+        is_exact = is_exact and len(start.x) <= TENSOR_WIDTH
+    except HypothesesNotMet:
+        is_exact = False
+    with np.errstate(all="ignore"):
+        best = min((_from_exact if is_exact else _from_bounds)(start, goal, sizes), key=goal.cost)
+    if best is None:
+        raise ValueError(f"accuracy={accuracy} is beyond any fixed step's reach; ask for less.")
+    return best

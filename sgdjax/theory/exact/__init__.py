@@ -1,0 +1,1 @@
+"""Expectations without sampling, for problems whose gradient is linear in x."""

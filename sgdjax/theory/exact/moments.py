@@ -1,0 +1,272 @@
+"""Expectations for least squares without sampling, from a recursion on second moments.
+
+A 1 is appended to e = x - x*, so that one matrix holds E ee' and E e, and evolves linearly.
+Momentum and averaging each stack one more copy of that vector.
+"""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ...base.compilation import safe_jit
+from ...base.precision import float64_on_host, is_traced, is_tracing, to_host, working_dtype
+from ...base.settings import at_step, table
+from ...base.tables import Table, Tabular
+from ...core.loop import checked_method, checked_start, is_initialiser, lookup
+from ...core.metrics import checked_steps
+from ...methods.averaged import Weighting
+from ...methods.base import Method
+from ...problems.base import Problem
+from ...problems.rows import is_sparse
+from ..dynamics import Dynamics, require
+from .model import Quadratic, exact_model
+
+MAX_STEPS = 10**8
+MAX_ENTRIES = 2**27
+# Up to this width the examples' fourth moments fit in cache, and replace the pass over the data.
+TENSOR_WIDTH = 32
+# About two seconds of multiplications: what a check may spend without being asked.
+AFFORDABLE_WORK = 4e10
+_STRETCH = 4096
+
+
+class _Operators(NamedTuple):
+    hessian: Any
+    preconditioner: Any
+    # Either `rows` and `slopes`, or the `tensor` that sums over them once and for all.
+    rows: Any
+    slopes: Any
+    tensor: Any
+    mean_gradient: Any
+
+
+class _Settings(NamedTuple):
+    step_size: Any
+    factor: Any
+    momentum: Any
+    rate: Any
+    slot: Any
+
+
+def _uses_tensor(length: int, width: int, steps: int) -> bool:
+    return width <= TENSOR_WIDTH and 2 * width**2 <= length and width**2 <= 4 * steps
+
+
+def affordable_steps(problem: Problem) -> int:
+    length, width = problem.num_examples, len(exact_model(problem).hessian) + 1
+    direct = 2 * length * width**2
+    noise = 4 * width**4 if _uses_tensor(length, width, MAX_STEPS) else direct
+    fits = length * width <= MAX_ENTRIES
+    return fits * int(AFFORDABLE_WORK / (noise + 20 * width**3 + 50_000))
+
+
+def operators(model: Quadratic, preconditioner: Any = None, *, tensor: bool) -> _Operators:
+    matrix, length = model.host.matrix, model.host.length
+    require(
+        length * model.host.width <= MAX_ENTRIES,
+        f"the data has {length * model.host.width:,} entries when dense, above the limit of "
+        f"{MAX_ENTRIES:,}; use monte_carlo",
+    )
+    matrix = matrix.toarray() if is_sparse(matrix) else matrix
+    rows = np.pad(matrix, ((0, 0), (0, 1))) / length**0.5
+    slopes = np.column_stack([matrix * model.curvatures[:, None], model.slopes])
+    mean_gradient = rows.T @ slopes / length**0.5
+    hessian = np.pad(model.hessian, (0, 1))
+    if preconditioner is not None:
+        if len(preconditioner) != model.host.width:
+            raise ValueError(
+                f"preconditioner has shape {preconditioner.shape}, but x has {model.host.width} "
+                "entries; give it one row for each entry, the intercept included."
+            )
+        given = preconditioner if is_traced(preconditioner) else to_host(preconditioner)
+        preconditioner = jnp.pad(jnp.diag(given) if given.ndim == 1 else given, (0, 1))
+    if not tensor:
+        return _Operators(hessian, preconditioner, rows, slopes, None, mean_gradient)
+
+    def squares(block: np.ndarray) -> np.ndarray:
+        return np.einsum("ji,jk->jik", block, block).reshape(len(block), -1)
+
+    blocks = (slice(start, start + 2048) for start in range(0, length, 2048))
+    fourth = sum(squares(rows[block]).T @ squares(slopes[block]) for block in blocks)
+    return _Operators(hessian, preconditioner, None, None, fourth, mean_gradient)
+
+
+def gradient_covariance(using: _Operators, moment: Any) -> Any:
+    """The covariance of one example's gradient, averaged over iterates with this moment."""
+    if using.tensor is not None:
+        second = (using.tensor @ moment.ravel()).reshape(moment.shape)
+    else:
+        slopes_sq = ((using.slopes @ moment) * using.slopes).sum(axis=1)
+        second = (using.rows.T * slopes_sq) @ using.rows
+    return second - using.mean_gradient @ moment @ using.mean_gradient.T
+
+
+def _next_moment(using: _Operators, moment: Any, noise: Any, now: _Settings) -> Any:
+    width, drift = len(using.hessian), using.hessian
+    if using.preconditioner is not None:
+        drift = using.preconditioner @ drift
+        noise = using.preconditioner @ noise @ using.preconditioner.T
+
+    def move(stacked: Any) -> Any:
+        current, average = stacked[:width], stacked[-width:]
+        moved = current - now.step_size * (drift @ current)
+        if now.momentum is not None:
+            moved += now.momentum * (current - stacked[width : 2 * width])
+        blocks = [moved] if now.momentum is None else [moved, current]
+        if now.rate is not None:
+            blocks.append(average + now.rate * (moved - average))
+        return jnp.concatenate(blocks)
+
+    shares = [1.0] + [0.0] * (now.momentum is not None) + [now.rate] * (now.rate is not None)
+    loading = now.step_size * jnp.array(shares)
+    return move(move(moment).T) + now.factor * jnp.kron(jnp.outer(loading, loading), noise)
+
+
+def _advance(using: _Operators, moment: Any, records: Any, settings: _Settings, count: Any) -> Any:
+    """Record, then step, `count` times. A step's slot is overwritten until it is the one due."""
+    width = len(using.hessian)
+    reported = slice(0, width) if settings.rate is None else slice(-width, None)
+    hessian_sq = using.hessian @ using.hessian
+
+    def one(index: Any, carry: Any) -> Any:
+        moment, records, variances = carry
+        now = jax.tree.map(lambda values: values[index], settings)
+        noise, own = gradient_covariance(using, moment[:width, :width]), moment[reported, reported]
+        sums = [jnp.sum(using.hessian * own) / 2, jnp.sum(hessian_sq * own), jnp.trace(own[:-1])]
+        records = records.at[now.slot].set(jnp.append(jnp.stack(sums), own[:-1, -1]))
+        variances = variances.at[index].set(jnp.trace(noise))
+        return _next_moment(using, moment, noise, now), records, variances
+
+    return jax.lax.fori_loop(0, count, one, (moment, records, jnp.zeros(len(settings.slot))))
+
+
+_advance_compiled = safe_jit()(_advance)
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Exact(Tabular):
+    """True expectations at each of `steps`, from `exact`.
+
+    `mean` knows "objective", "gap", "grad_norm_sq", "distance_sq", "variance" (that of one
+    example's gradient at the iterate, before any averaging), and "x" for E X^k itself.
+    """
+
+    steps: np.ndarray
+    values: dict[str, Any]
+
+    def mean(self, name: str) -> Any:
+        return lookup(self.values, name)
+
+    def table(self) -> Table:
+        if is_traced(self.values):
+            return Table((), (), "Traced exact expectations")
+        names = [name for name in self.values if name != "x"]
+        shown = np.unique(np.linspace(0, len(self.steps) - 1, 10).round().astype(int))
+        rows = [[self.steps[at], *(self.values[name][at] for name in names)] for at in shown]
+        return Table(["step", *names], rows, "Exact expectations")
+
+
+def _start(problem: Any, model: Quadratic, x0: Any) -> Any:
+    require(not is_initialiser(x0), "the start is drawn at random; pass a fixed x0")
+    if x0 is None:
+        return -model.minimiser
+    problem.checked(checked_start(x0).open(), "x0")
+    return (jnp.asarray(x0) if is_traced(x0) else to_host(x0)) - model.minimiser
+
+
+def _traced_rates(weighting: Weighting, stop: int) -> Any:
+    if weighting.weights is None:
+        return weighting.rate_at(jnp, jnp.arange(stop))
+    steps = jnp.arange(stop + 1)
+    weights = jax.vmap(lambda step: at_step(weighting.weights, step))(steps)
+    totals = jnp.cumsum(weights * (steps >= weighting.start))
+    return jnp.where(totals > 0, weights / jnp.where(totals > 0, totals, 1), 1.0)[1:]
+
+
+def _settings(dynamics: Dynamics, at: np.ndarray, stop: int, traced: bool) -> _Settings:
+    def values(setting: Any) -> Any:
+        if setting is None:
+            return None
+        if traced:
+            return jax.vmap(lambda step: at_step(setting, step).astype(float))(jnp.arange(stop))
+        return table(setting, stop)
+
+    weighting, rates = dynamics.weighting, None
+    if weighting is not None:
+        rates = _traced_rates(weighting, stop) if traced else weighting.rates(stop)
+    step_sizes, slots = values(dynamics.method.step_size), np.searchsorted(at, np.arange(stop))
+    return _Settings(step_sizes, dynamics.factors(stop), values(dynamics.momentum), rates, slots)
+
+
+def _in_stretches(using: _Operators, moment: Any, records: Any, settings: _Settings) -> Any:
+    """`_advance` in pieces of one shape: no new compilation for more steps, and Ctrl-C works."""
+    using, total, variances = jax.device_put(using), len(settings.slot), []
+    work = sum(leaf.size for leaf in jax.tree.leaves(using)) * len(moment)
+    length = int(np.clip(AFFORDABLE_WORK / 8 // work, 1, _STRETCH))
+    for start in range(0, total, length):
+        count = min(length, total - start)
+        rows = np.minimum(np.arange(start, start + _STRETCH), total - 1)
+        piece = jax.tree.map(lambda values, rows=rows: values[rows], settings)
+        moment, records, found = _advance_compiled(using, moment, records, piece, count)
+        variances.append(np.asarray(found)[:count])
+    return np.asarray(records), np.concatenate(variances)
+
+
+def _solve(problem: Problem, method: Method, x0: Any, at: np.ndarray, traced: bool) -> Any:
+    model, stop = exact_model(problem), int(at[-1]) + 1
+    dynamics = Dynamics(problem, method, stop)
+    dynamics.require_sgd(extras=True)
+    require(stop <= MAX_STEPS + 1, f"steps={stop - 1:,} is above the limit of {MAX_STEPS:,}")
+    tensor = _uses_tensor(model.host.length, model.host.width + 1, stop)
+    using = operators(model, dynamics.preconditioner, tensor=tensor)
+    settings = _settings(dynamics, at, stop, traced)
+    copies = 1 + (settings.momentum is not None) + (settings.rate is not None)
+    xp: Any = jnp if traced else np
+    start = xp.tile(xp.append(_start(problem, model, x0), 1.0), copies)
+    moment, records = xp.outer(start, start), np.zeros((len(at), 3 + model.host.width))
+    if traced:
+        settings = jax.tree.map(jnp.asarray, settings)
+        _, records, variances = _advance(using, moment, jnp.asarray(records), settings, stop)
+    else:
+        records, variances = _in_stretches(using, moment, records, settings)
+    # Overflow leaves inf - inf; rounding can leave a tiny negative number.
+    sums, variances = (
+        xp.where(xp.isnan(values), xp.inf, xp.maximum(values, 0))
+        for values in (records[:, :3], variances)
+    )
+    found = dict(zip(("gap", "grad_norm_sq", "distance_sq"), sums.T, strict=True))
+    found |= {"objective": found["gap"] + model.minimum, "variance": variances[at]}
+    return Exact(at, found | {"x": records[:, 3:] + model.minimiser}), variances
+
+
+def solve(problem: Problem, method: Method, x0: Any, at: np.ndarray) -> tuple[Exact, np.ndarray]:
+    """The expectations at `at`, and the path variance at every step up to the last of them."""
+    with float64_on_host():
+        return _solve(problem, method, x0, at, traced=False)
+
+
+def exact(problem: Problem, method: Any, x0: Any = None, *, steps: int, at: Any = None) -> Exact:
+    """What `monte_carlo` estimates, computed in float64 without sampling.
+
+    It covers `LeastSquares` with `l2`, an intercept and weights, under `SGD` or `GD` with any
+    schedules, momentum, preconditioner and averaging, and either independent sampler. A step
+    costs O(m·n² + n³), or O(n⁴) if that is less. With x64 on, it can be differentiated in the
+    method's settings and in `x0`.
+
+    Raises:
+        HypothesesNotMet: for any other problem or method, with the reason.
+    """
+    method, at = checked_method(problem, method), checked_steps(steps, at)[1]
+    if is_traced(problem):
+        raise TypeError("problem is traced; build it outside jit, vmap and grad.")
+    if not is_tracing():
+        return solve(problem, method, x0, at)[0]
+    if working_dtype() != np.float64:
+        raise TypeError(
+            "exact needs float64, but it is traced with x64 off; call it outside jit, vmap and "
+            "grad, or put them inside `with jax.enable_x64(True):`."
+        )
+    return _solve(problem, method, x0, at, traced=True)[0]

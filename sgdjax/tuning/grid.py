@@ -1,0 +1,101 @@
+"""A grid of settings, and the methods that a factory builds from it."""
+
+import inspect
+import itertools
+import math
+import numbers
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from ..base.tables import format_cell
+from ..core.loop import checked_method
+from ..methods.base import Method
+from ..methods.optax_method import Optax, as_method
+from ..problems.base import Problem
+
+MAX_SETTINGS = 100_000
+
+Grid = dict[str, tuple[Any, ...]]
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool)
+
+
+def _axis(name: str, values: Any) -> tuple[Any, ...]:
+    values = values.tolist() if hasattr(values, "tolist") else values
+    is_listed = isinstance(values, Iterable) and not isinstance(values, str | Mapping)
+    listed = list(itertools.islice(values, MAX_SETTINGS + 1)) if is_listed else []
+    if not listed:
+        raise ValueError(f"{name}={values!r} lists no values; pass some, such as [0.01, 0.1, 1].")
+    listed = [each.item() if getattr(each, "shape", None) == () else each for each in listed]
+    if any(is_number(each) and not math.isfinite(each) for each in listed):
+        raise ValueError(f"{name} has a NaN or an infinite value; list finite ones.")
+    if any(isinstance(each, float) for each in listed):
+        # An int among floats would be compiled on its own, as a static setting.
+        listed = [float(each) if is_number(each) else each for each in listed]
+    return tuple(listed)
+
+
+def checked_grid(name: str, grid: Any, make_method: Callable[..., Any]) -> Grid:
+    """Values by keyword. A plain list is for the factory's first argument."""
+    if isinstance(make_method, Method) or not callable(make_method):
+        raise TypeError(
+            f"make_method={make_method!r:.60} is not a factory; pass what builds the method, such "
+            "as SGD, optax.adam or lambda step_size: Averaged(SGD(step_size))."
+        )
+    signature = inspect.signature(make_method)
+    if isinstance(grid, Mapping):
+        axes = {key: _axis(f"{name}[{key!r}]", values) for key, values in grid.items()}
+    else:
+        axes = dict.fromkeys(list(signature.parameters)[:1], _axis(name, grid))
+    try:
+        signature.bind(**axes)
+    except TypeError as error:
+        raise ValueError(
+            f"{name} sets {', '.join(map(str, axes))}, which does not fit the factory's arguments "
+            f"({', '.join(signature.parameters)}): {error}. Pass {{'argument': values}}."
+        ) from None
+    if not axes:
+        raise ValueError(f"{name} sets no argument of the factory; pass {{'argument': values}}.")
+    if math.prod(map(len, axes.values())) > MAX_SETTINGS:
+        raise ValueError(f"{name} is above the limit of {MAX_SETTINGS:,} settings; thin it out.")
+    return axes
+
+
+def settings_of(grid: Grid) -> list[dict[str, Any]]:
+    """Every combination, the last keyword changing fastest."""
+    return [dict(zip(grid, values, strict=True)) for values in itertools.product(*grid.values())]
+
+
+def methods_of(problem: Problem, make_method: Callable[..., Any], grid: Grid) -> list[Method]:
+    def build(setting: dict[str, Any]) -> Method:
+        built = make_method(**setting)
+        if as_method(built) is not built:
+            # A finished transformation hides its numbers from `jit`; its factory does not.
+            built = Optax(make_method, **setting)
+        return checked_method(problem, built)
+
+    return [build(setting) for setting in settings_of(grid)]
+
+
+def edges(grid: Grid, setting: dict[str, Any]) -> dict[str, str]:
+    """The keywords whose value is the smallest or largest one listed. Nothing lies below 0."""
+    found = {}
+    for name, values in grid.items():
+        if all(map(is_number, values)) and min(values) < max(values):
+            if setting[name] == max(values):
+                found[name] = "largest"
+            elif setting[name] == min(values) != 0:
+                found[name] = "smallest"
+    return found
+
+
+def shown(value: Any) -> Any:
+    """A setting as a cell of a table."""
+    is_plain = value is None or isinstance(value, numbers.Real | str)
+    return value if is_plain else getattr(value, "__name__", repr(value))
+
+
+def in_words(setting: dict[str, Any]) -> str:
+    return ", ".join(f"{name}={format_cell(shown(value))}" for name, value in setting.items())

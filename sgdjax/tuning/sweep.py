@@ -1,0 +1,166 @@
+"""`sweep`: one method over a grid of settings."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from ..base.tables import Table, Tabular
+from ..base.trees import PyTree
+from ..engines.devices import Devices
+from ..methods.base import Method
+from ..problems.base import Problem
+from ..studies.frames import labelled_frame
+from ..studies.statistics import hall_interval
+from ..studies.study import Study
+from ..studies.summary import stability_warnings
+from .budget import Budget, checked_budget
+from .conditions import Trials, final_mean, final_values, is_unresolved
+from .grid import Grid, checked_grid, edges, in_words, methods_of, settings_of, shown
+
+_ROWS = 40
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Sweep(Tabular):
+    """A study for every setting of a grid, from `sweep`.
+
+    Attributes:
+        grid: the values of each keyword.
+        studies: one for each of `settings`.
+        metric: the metric whose final mean ranks the settings; lower is better.
+    """
+
+    grid: Grid
+    studies: tuple[Study, ...]
+    metric: str
+    _budget: Budget
+
+    @property
+    def settings(self) -> list[dict[str, Any]]:
+        """Every combination of the grid, the last keyword changing fastest."""
+        return settings_of(self.grid)
+
+    def mean(self, name: str | None = None) -> np.ndarray:
+        """A metric's final mean, with an axis for each keyword; infinite if a seed diverged."""
+        means = [final_mean(study, name or self.metric) for study in self.studies]
+        return np.reshape(means, [len(values) for values in self.grid.values()])
+
+    @functools.cached_property
+    def _best_index(self) -> int:
+        means, settings = self.mean().ravel(), self.settings
+        if not np.isfinite(means).any():
+            raise ValueError(
+                f"every setting of the grid ended with a {self.metric} that is not finite, so "
+                "none is best; add smaller steps, or standardise the features."
+            )
+        tied = np.flatnonzero(means == means.min()).tolist()
+        return min(tied, key=lambda index: len(edges(self.grid, settings[index])))
+
+    @property
+    def best(self) -> dict[str, Any]:
+        """The setting with the lowest final mean. Raises `ValueError` if none has a finite one."""
+        return self.settings[self._best_index]
+
+    @property
+    def best_study(self) -> Study:
+        """The study of `best`. Its mean is optimistic, having been picked on these seeds."""
+        return self.studies[self._best_index]
+
+    @property
+    def best_method(self) -> Method:
+        return self.best_study.required_setup().method
+
+    @property
+    def on_edge(self) -> tuple[str, ...]:
+        """The keywords for which `best` is at an end of the grid, so that better may lie beyond."""
+        return tuple(edges(self.grid, self.best))
+
+    def _edge_notes(self) -> list[str]:
+        return [
+            f"The best {name} is the {side} on the grid; a better one may lie beyond it."
+            for name, side in edges(self.grid, self.best).items()
+        ]
+
+    def table(self) -> Table:
+        """A row for each setting, or for the best 40 of a larger grid."""
+        means, settings, seeds = self.mean().ravel(), self.settings, self.studies[0].seeds
+        best = self._best_index if np.isfinite(means).any() else None
+        rows, warned = [], []
+        for index in np.sort(np.argsort(means, kind="stable")[:_ROWS]):
+            study = self.studies[index]
+            lost, warnings = int(study.diverged.sum()), stability_warnings(study)
+            remarks = {
+                "best": index == best,
+                f"{lost:,} diverged": lost,
+                "unstable": warnings,
+                "below resolution": is_unresolved(study, self.metric),
+            }
+            interval = hall_interval(final_values(study, self.metric))
+            low, high = interval if np.isfinite(interval).all() else (None, None)
+            remark = ", ".join(text for text, applies in remarks.items() if applies)
+            rows.append([*map(shown, settings[index].values()), means[index], low, high, remark])
+            warned += [(index != best, index, warning) for warning in warnings]
+        if best is None:
+            notes = ["No setting has a finite mean; add smaller steps."]
+        else:
+            notes = [f"Best: {in_words(self.best)}.", *self._edge_notes()]
+        if warned:
+            _, index, warning = min(warned)
+            notes.append(f"Unstable settings, such as {in_words(settings[index])}: {warning}")
+        if len(rows) < len(means):
+            notes.append(f"The best {len(rows)} of the {len(means):,} settings are shown.")
+        title = f"Mean {self.metric} after {self._budget}, {seeds:,} seed{'s' * (seeds != 1)}"
+        return Table([*self.grid, self.metric, "95% low", "95% high", ""], rows, title, notes)
+
+    def to_dataframe(self) -> Any:
+        """Every study's DataFrame in one, after a column for each keyword."""
+        labels = [{name: shown(value) for name, value in each.items()} for each in self.settings]
+        return labelled_frame(labels, [study.to_dataframe() for study in self.studies])
+
+
+def sweep(
+    problem: Problem,
+    make_method: Callable[..., Any],
+    x0: PyTree | None = None,
+    *,
+    grid: Any,
+    key: jax.Array,
+    steps: int | None = None,
+    gradients: int | None = None,
+    at: Any = None,
+    metrics: Any = None,
+    seeds: int = 256,
+    backend: str = "auto",
+    devices: Devices = None,
+    progress: bool = True,
+) -> Sweep:
+    """`monte_carlo` for every setting of a grid, on the same seeds, compiled once.
+
+    Floats share one compilation. Each batch size, sampler, integer or flag takes its own, and
+    so does a number that the factory hides in a closure, such as an optax schedule given to `SGD`.
+
+    Args:
+        make_method: builds a method or an optax transformation from keywords: `SGD`,
+            `optax.adam`, or a function of your own.
+        grid: `{keyword: values}`, of which every combination is run, or just the values of the
+            factory's first argument.
+        steps, gradients: the budget, of which you give one. With `gradients`, each setting takes
+            as many steps as that number of single-example gradients pays for.
+        at: where to record, in the budget's unit. The end is always recorded.
+        metrics: as for `run`. The first ranks the settings, lower being better. By default it is
+            the gap, or the objective where the optimum is unknown.
+
+    Example:
+        >>> found = sweep(problem, SGD, grid=[0.001, 0.01, 0.1], key=key, steps=1000)
+        >>> found.best
+        {'step_size': 0.01}
+    """
+    budget, axes = checked_budget(steps, gradients), checked_grid("grid", grid, make_method)
+    options = {"key": key, "seeds": seeds, "backend": backend, "devices": devices}
+    trials = Trials(problem, x0, budget, at, metrics, options | {"progress": progress})
+    metric, studies = trials.run(methods_of(problem, make_method, axes), "sweep")
+    return Sweep(axes, tuple(studies), metric, budget)

@@ -1,0 +1,43 @@
+import jax
+import numpy as np
+from scipy import stats
+
+import sgdjax as sj
+from sgdjax.base.tables import Table
+from sgdjax.studies.statistics import hall_interval
+
+
+def test_figures_align_to_the_right_and_text_to_the_left():
+    rows = [["long name", 12345, np.float32(0.5)], ["a\x1b\n", None, 1.234e-7]]
+    assert str(Table(["name", "count", "x"], rows, "Title", ["A note."])).splitlines() == [
+        "Title",
+        "name        count         x",
+        "---------  ------  --------",
+        "long name  12,345       0.5",
+        r"a\x1b\n         -  1.23e-07",
+        "A note.",
+    ]
+
+
+def test_the_names_of_metrics_stay_text():
+    metrics = {"<b>$x$": lambda x: x[0], "=1+1": lambda x: -x[0]}
+    problem = sj.LeastSquares(np.ones((2, 1)), [1.0, 1])
+    options = {"key": jax.random.key(0), "steps": 1, "seeds": 2, "metrics": metrics}
+    study = sj.monte_carlo(problem, sj.SGD(0.5), **options)
+    lines = [line.split() for line in repr(study).splitlines()]
+    assert (lines[1][1], lines[1][-1], lines[4]) == ("<b>$x$", "=1+1", ["1", *["0.5"] * 3, "-0.5"])
+    assert "&lt;b&gt;<span>$</span>x<span>$</span>" in study._repr_html_()
+    assert study.to_dataframe().to_csv(index=False).startswith("seed,step,diverged,<b>$x$,'=1+1")
+
+
+def test_the_interval_covers_a_skewed_mean_better_than_students():
+    samples = np.random.default_rng(0).lognormal(size=(64, 20_000))
+
+    def coverage(low, high):
+        return np.mean((low < np.exp(0.5)) & (np.exp(0.5) < high))
+
+    students = coverage(*stats.ttest_1samp(samples, 0).confidence_interval())
+    assert students + 0.02 < coverage(*hall_interval(samples)) < 0.95
+    assert (
+        hall_interval(np.array([1.0])) == hall_interval(np.array([1, np.inf])) == (-np.inf, np.inf)
+    )

@@ -1,0 +1,210 @@
+import base64
+import json
+import os
+import re
+import shlex
+import subprocess
+import sys
+from html.parser import HTMLParser
+from pathlib import Path
+
+import numpy as np
+import pytest
+from scipy.optimize import minimize
+from sklearn.datasets import load_breast_cancer
+
+import sgdjax as sj
+from sgdjax.cli import main
+from sgdjax.cli.methods import METHODS
+from sgdjax.cli.problems import loss_for
+
+TABLE = "a;b;y\n1,0;0,5;no\n-1,0;2,0;yes\n2,0;-1,5;no\n0,5;1,0;yes\n0,5;0,5;no\n-2,0;1,0;no\n"
+SMALL = "t.csv --target y --seeds 4"
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("t.csv").write_text(TABLE)
+    return tmp_path
+
+
+@pytest.fixture
+def results(capsys):
+    def run(command, status=0):
+        assert main([*shlex.split(command), "--no-plot", "--json", "-"]) == status
+        return json.loads(capsys.readouterr().out, parse_constant=pytest.fail)
+
+    return run
+
+
+def test_the_bare_command_prints_everything_and_writes_a_plot():
+    """In a real process, whose console cannot show Unicode."""
+    environment = os.environ | {"PYTHONIOENCODING": "ascii"}
+    command = [sys.executable, "-m", "sgdjax", "study"]
+    printed = subprocess.check_output(command, env=environment, text=True, timeout=300)
+    rows, labels = load_breast_cancer(return_X_y=True)
+    rows = (rows - rows.mean(axis=0)) / rows.std(axis=0)
+    signed = rows * (2 * labels - 1)[:, None]
+    best = minimize(
+        lambda x: np.logaddexp(0, -signed @ x).mean() + 0.005 * x @ x, np.zeros(30), tol=1e-7
+    ).fun
+    assert float(re.search(r"^f\* +(\S+)", printed, re.M)[1]) == pytest.approx(best, abs=1e-9)
+    cap = 1 / (2 * (np.sum(rows**2, axis=1).max() / 4 + 0.01))
+    assert f"capped here at 1/(2 L_max) = {cap:.3g}" in printed and f"gain={cap:.6g}" in printed
+    assert "256 seeds, fused path" in printed and re.search(r"^distance +consistent", printed, re.M)
+    assert 0 < float(re.search(r"^10,000 +(\S+)", printed, re.M)[1]) < (np.log(2) - best) / 100
+    assert Path("sgdjax-study.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_real_file_and_its_test_file_give_the_reference_values(results, data_dir):
+    train, test = (shlex.quote(str(data_dir / f"rcv1_sample{end}.gz")) for end in ("", ".t"))
+    found = results(f"study {train} --test {test} --seeds 2 --steps 2 --step-size 1")
+    assert found["data"]["optimum"]["value"] == pytest.approx(0.6509587296, abs=1e-9)
+    assert found["test"][-1]["error"] == pytest.approx(87 / 500)
+
+
+def test_the_flags_reach_the_run(results):
+    Path("held.csv").write_text("y,b,a\nno,9,1\nyes,9,-1\nyes,9,3\n")
+    found = results(
+        "study t.csv --target -1 --columns 0 --header --decimal , --loss squared-hinge --l2 0.5 "
+        "--method asgd --average-from 2 --step-size 0.1 --momentum 0.5 --sampler cyclic "
+        "--batch-size 2 --epochs 1.5 --seeds 2 --x64 --test held.csv --save a.study"
+    )
+    rows, labels = np.array([1, -1, 2, 0.5, 0.5, -2]), np.array([-1, 1, -1, 1, -1, -1])
+    path = [0, 0]
+    for step in range(4):
+        signed, x = (rows * labels).reshape(3, 2)[step % 3], path[-1]
+        gradient = 0.5 * x - np.mean(signed * np.maximum(1 - signed * x, 0))
+        path.append(x - 0.1 * gradient + 0.5 * (x - path[-2]))
+    x = np.mean(path[3:])
+    np.testing.assert_allclose(sj.load_study("a.study").x, x, rtol=1e-13)
+    assert found["test"][0]["error"] == pytest.approx(
+        np.mean((x * np.r_[1, -1, 3] > 0) != [0, 1, 1])
+    )
+
+
+def test_a_violated_bound_is_exit_status_one(results):
+    command = f"study {SMALL} --seeds 64 --step-size 0.2 --steps 300 --l2 0.5"
+    assert results(command)["check"]["ok"]
+    assert results(f"{command} --constants variance_bound=0", status=1)["check"]["violated"]
+
+
+def test_a_checkpoint_is_extended(results, capsys):
+    command = f"study {SMALL} --step-size 0.1 --checkpoint run"
+    results(f"{command} --steps 10")
+    assert main(f"{command} --steps 20 --no-plot".split()) == 0
+    assert "Resumed from a checkpoint at step 10" in capsys.readouterr().out
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.links, self.text = set(), [], ""
+        self.feed(Path(path).read_text(encoding="utf-8"))
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.links += [value for name, value in attributes if name in ("src", "href")]
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def test_a_comparison_makes_one_page_on_which_names_stay_text(capsys):
+    Path("<b>$x$.csv").write_text(TABLE.replace("a;b;y", "<b>$x$;b;=1+1"))
+    command = (
+        "compare <b>$x$.csv --target =1+1 --methods sgd,asgd,sgd=5 --baseline sgd=5 --seeds 16"
+    )
+    assert main(f"{command} --epochs 50 --html a.html --json a.json --plot a.pdf".split()) == 0
+    page, found = Page("a.html"), json.loads(Path("a.json").read_text())["comparison"]
+    assert "3 methods on <b>$x$.csv" in page.text and not page.tags & {"b", "script", "link"}
+    (image,) = page.links
+    assert b"<svg" in base64.b64decode(image.removeprefix("data:image/svg+xml;base64,"))
+    assert [each["verdict"] for each in found["differences"]] == ["better", "better"]
+    assert [each["tuning"] is None for each in found["methods"]] == [False, False, True]
+    assert "Mean gap after 300 gradients, 16 seeds" in capsys.readouterr().out
+    assert Path("a.pdf").read_bytes().startswith(b"%PDF")
+
+
+def test_every_method_runs_and_descends(results):
+    listed = ",".join(f"{name}=0.05" for name in METHODS)
+    found = results(f"compare {SMALL} --methods {listed} --epochs 10")["comparison"]["methods"]
+    assert len({each["study"]["settings"]["method"] for each in found}) == len(METHODS)
+    for each in found:
+        gaps = each["study"]["metrics"]["gap"]["mean"]
+        assert gaps[-1] < gaps[0], each["name"]
+
+
+@pytest.mark.parametrize(
+    ("targets", "loss"),
+    [
+        ([1.0, 2], "logistic"),
+        (["cat", "dog", "eel"], "softmax"),
+        (range(10), "softmax"),
+        (range(3, 10), "least-squares"),
+        ([0, 0.5, 1], "least-squares"),
+    ],
+)
+def test_the_loss_follows_the_targets(targets, loss):
+    assert loss_for(np.array(targets))[0] == loss
+
+
+FILES = {
+    "empty.csv": "",
+    "gaps.csv": "a,y\n1,0\n,1\n",
+    "infinite.csv": "a,y\n1,0\ninf,1\n",
+    "three.csv": "a,y\n1,0\n2,1\n3,2\n",
+    "same.csv": "a,y\n1,0\n2,0\n",
+    "index": "1 1000000000000:1\n-1 2:1\n",
+    "wide": "1 100000000:1\n-1 2:1\n",
+    "data.json": TABLE,
+}
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("study missing", "'missing' is neither a file nor a built-in name"),
+        ("study empty.csv", "is empty"),
+        ("study t.csv", "needs --target"),
+        ("study t.csv --target seeds=3", "--target 'seeds=3', but"),
+        ("study gaps.csv --target y", "pass --drop-missing to"),
+        ("study infinite.csv --target y", "line 3: column 'a' is infinite"),
+        ("study three.csv --target y --loss hinge", "3 distinct label"),
+        ("study same.csv --target y", "nothing to learn"),
+        (f"study {SMALL} --loss huber", "needs numbers"),
+        (f"study {SMALL} --test three.csv", "in the test file"),
+        (f"study {SMALL} --method gd --momentum 0.5", "--momentum does not apply to gd"),
+        (f"study {SMALL} --method saga --epochs 1", "does not pay for one step"),
+        ("study --step-size -1", "not a positive number"),
+        ("study --seeds 0", "not a whole number from 1"),
+        ("study --seeds 1e9", "above the limit of 10,000,000"),
+        ("study index", "renumber or hash"),
+        ("study wide", "205 GB"),
+        ("study wide --seeds 1 --method newton", "square matrix"),
+        ("study data.json --json ./data.json", "is also the data"),
+        ("study --test data.json --checkpoint data.json", "is also the test file"),
+        ("study --json t.csv", "would replace another file"),
+        ("study --save a.study --checkpoint a.study", "is also the file of --save"),
+        ("study --plot missing/a.png", "does not exist"),
+        ("compare --methods sgd,sgd", "two or more, each once"),
+        ("compare --methods sgd,lion", "'lion' is not one of"),
+    ],
+)
+def test_bad_input_gets_one_message_and_touches_nothing(command, message, folder, capsys):
+    for name, text in FILES.items():
+        Path(name).write_text(text)
+    with pytest.raises(SystemExit, match="2"):
+        sys.exit(main(command.split()))
+    assert message in capsys.readouterr().err.splitlines()[-1]
+    assert {path.name: path.read_text() for path in folder.iterdir()} == FILES | {"t.csv": TABLE}
+
+
+def test_every_flag_is_documented(capsys):
+    page = (Path(__file__).parents[2] / "docs" / "command-line.md").read_text(encoding="utf-8")
+    for command in ("study", "compare"):
+        with pytest.raises(SystemExit, match="0"):
+            main([command, "--help"])
+    flags = set(re.findall(r"(?:^  |, )(--[\w-]+)", capsys.readouterr().out, re.M))
+    assert flags == set(re.findall(r"`(--[\w-]+)", page)) - {"--version"}

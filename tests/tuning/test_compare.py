@@ -1,0 +1,154 @@
+import json
+
+import jax
+import numpy as np
+import optax
+import pytest
+from matplotlib.figure import Figure
+from scipy import stats
+
+import sgdjax as sj
+from sgdjax.studies.statistics import paired_test
+from sgdjax.tuning.budget import Budget
+
+FEATURES = np.random.default_rng(0).normal(size=(40, 3))
+TARGETS = FEATURES @ [1, -2, 0.5] + np.random.default_rng(1).normal(size=40)
+PROBLEM = sj.LeastSquares(FEATURES, TARGETS, l2=0.1)
+OPTIONS = {"key": jax.random.key(0), "seeds": 64, "gradients": 200}
+PAIR = {"short": sj.SGD(0.05), "long": sj.SGD(0.055)}
+
+
+def compare(methods=PAIR, **changes):
+    return sj.compare(PROBLEM, methods, **OPTIONS | changes)
+
+
+def test_pairing_finds_a_difference_that_separate_samples_miss():
+    found = compare()
+    short, long = (
+        sj.monte_carlo(PROBLEM, method, key=OPTIONS["key"], steps=200, seeds=64)["gap"][:, -1]
+        for method in PAIR.values()
+    )
+    assert stats.ttest_ind(long, short).pvalue > 0.2
+    (difference,) = found.differences
+    assert (difference.method, difference.verdict) == ("long", "worse")
+    assert stats.ttest_rel(long, short).pvalue <= difference.p_value * (1 + 1e-9) < 1e-6
+    assert difference.mean == pytest.approx(np.mean(long - short))
+    assert difference.effect_size == pytest.approx(np.mean(long - short) / stats.tstd(long - short))
+    assert difference.ratio == pytest.approx(long.mean() / short.mean())
+    assert difference.share_lower == np.mean(long < short)
+    mirrored = found.difference("short", "long")
+    assert (mirrored.verdict, mirrored.low) == ("better", pytest.approx(-difference.high))
+
+
+def test_the_correction_counts_every_comparison_that_could_be_reported():
+    copies = PAIR | {"copy": PAIR["short"], "another": PAIR["short"]}
+    alone = compare().difference("long", "short")
+    for baseline, tests in ((None, 6), ("short", 3)):
+        found = compare(copies, baseline=baseline)
+        corrected = found.difference("long", "short")
+        assert len(found.differences) == tests
+        assert corrected.p_value == pytest.approx(tests * alone.p_value, abs=0)
+        assert corrected.low < alone.low < alone.high < corrected.high
+    same = found.difference("copy", "short")
+    assert (same.mean, same.p_value, same.effect_size, same.verdict) == (0, 1, 0, "unclear")
+    with pytest.raises(ValueError, match="one being short"):
+        found.difference("copy", "long")
+
+
+def test_without_skew_the_test_is_students():
+    half = np.random.default_rng(0).normal(size=10)
+    samples = 0.4 + np.concatenate([half, -half])
+    expected = stats.ttest_1samp(samples, 0)
+    found = paired_test(samples, 0.99)[:3]
+    np.testing.assert_allclose(found, [*expected.confidence_interval(0.99), expected.pvalue])
+
+
+@pytest.mark.parametrize("symmetric", [True, False])
+def test_false_alarms_keep_to_the_level_and_agree_with_the_interval(symmetric):
+    random, trials = np.random.default_rng(0), 1500
+    other = random.lognormal(size=(trials, 256)) if symmetric else np.exp(0.5)
+    samples = random.lognormal(size=(trials, 256)) - other
+    low, high, p_values, _ = np.transpose([paired_test(each, 0.95) for each in samples])
+    np.testing.assert_array_equal((low > 0) | (high < 0), p_values < 0.05)
+    assert 0.02 < np.mean(p_values < 0.05) < 0.05 + 3 * np.sqrt(0.05 * 0.95 / trials)
+
+
+def test_a_large_batch_wins_per_step_and_loses_per_gradient():
+    methods = {size: sj.SGD(0.03, sampler=sj.WithReplacement(int(size))) for size in "18"}
+    by_step = compare(methods, gradients=None, steps=200)
+    assert by_step.difference("8", "1").verdict == "better"
+    assert "equal steps are not equal work" in str(by_step)
+    assert compare(methods).difference("8", "1").verdict == "worse"
+
+
+def test_a_budget_pays_for_start_up_passes_and_growing_batches():
+    doubling = sj.WithReplacement(sj.schedules.geometric(2))
+    expected = [
+        (sj.SGD(0.1, sampler=sj.WithReplacement(7)), 28),
+        (sj.SGD(0.1, sampler=doubling), 7),  # 1 + 2 + ... + 64 = 127
+        (sj.GD(0.1), 5),
+        (sj.SAGA(0.1), 160),
+        (sj.SVRG(0.1), 53),  # 40 at the start, then 2 a step and 1 towards the next anchor
+    ]
+    for method, steps in expected:
+        assert Budget("gradients", 200).plan(PROBLEM, method, None)["steps"] == steps
+
+
+def test_factories_are_tuned_on_other_seeds():
+    grids = {"SGD": [1e-4, 0.02, 0.3], "Adam": {"learning_rate": [1e-3, 1e-2]}}
+    found = compare({"SGD": sj.SGD, "Adam": optax.adam}, tune=grids, seeds=16)
+    assert found.sweeps["SGD"].best == {"step_size": 0.02}
+    assert found.studies["SGD"].settings["method"].startswith("SGD(0.02,")
+    tuned, compared = found.sweeps["SGD"].best_study, found.studies["SGD"]
+    assert not np.isin(tuned["gap"][:, -1], compared["gap"][:, -1]).any()
+    assert "The best learning_rate is the largest on the grid" in " ".join(str(found).split())
+    assert found.to_dict()["methods"][1]["tuning"]["on_edge"] == ["learning_rate"]
+
+
+def test_a_diverged_method_is_ranked_last_and_names_stay_text():
+    found = compare({"=1+1": sj.SGD(50.0), "<b>$x$": sj.SGD(0.05), "_hidden": sj.SGD(0.1)})
+    assert found.ranking == ["<b>$x$", "_hidden", "=1+1"]
+    assert found.difference("=1+1", "_hidden").verdict == "diverged"
+    assert "=1+1: The mean cannot be trusted" in str(found)
+    assert "<b>" not in found._repr_html_() and "$x$" not in found._repr_html_()
+    assert set(found.to_dataframe().method) == {"'=1+1", "<b>$x$", "_hidden"}
+    last = json.loads(json.dumps(found.to_dict(), allow_nan=False))["methods"][-1]["study"]
+    assert (last["metrics"]["gap"]["mean"][-1], last["diverged_seeds"]) == (None, 64)
+    figure = Figure()
+    ax = sj.plot.comparison(found, figure.add_subplot())
+    figure.draw_without_rendering()
+    labels = [text.get_text().lstrip("\u200b") for text in ax.get_legend().get_texts()]
+    assert labels == [r"<b>\$x\$", "_hidden", "=1+1 (64 diverged)"]
+    np.testing.assert_array_equal(ax.lines[0].get_ydata(), found.studies["<b>$x$"].mean("gap")[1:])
+
+
+def test_a_difference_that_rare_paths_carry_is_unclear_and_says_why():
+    found = compare({"calm": sj.SGD(0.05), "wild": sj.SGD(0.7)})
+    assert (found.differences[0].verdict, found.differences[0].share_lower) == ("unclear", 0)
+    assert "a few seeds dominate" in " ".join(str(found).split())
+
+
+def test_rounding_is_not_taken_for_a_difference():
+    exact = sj.LeastSquares(FEATURES, FEATURES @ [1, -2, 0.3])
+    found = sj.compare(exact, PAIR, **OPTIONS | {"gradients": 2000})
+    assert found.differences[0].verdict == "below resolution"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"methods": list(PAIR.values())}, "two or more named"),
+        ({"methods": {"one": sj.SGD(0.1)}}, "two or more named"),
+        ({"methods": PAIR | {"Adam": optax.adam}}, "factory without a grid"),
+        ({"methods": PAIR | {"wild": sj.SGD}, "tune": [50.0]}, "tune does not suit 'wild'"),
+        ({"methods": PAIR | {"SAGA": sj.SAGA(0.1)}, "gradients": 40}, "one step of SAGA.*41"),
+        ({"tune": [0.1]}, "does not fit the factories"),
+        ({"baseline": "Adam"}, "baseline='Adam' is unknown"),
+        ({"gradients": None}, "exactly one"),
+        ({"seeds": 1}, "at least 2"),
+        ({"confidence": 95}, "confidence=95"),
+    ],
+)
+def test_bad_arguments_are_refused(arguments, message):
+    with pytest.raises(ValueError, match=message):
+        compare(**arguments)
