@@ -10,10 +10,11 @@ from .data import Dataset, load_data
 from .methods.averaged import Averaged
 from .methods.base import Method
 from .methods.batch import GD, Newton
+from .methods.online_kmeans import OnlineKMeans
 from .methods.optax_method import Optax
 from .methods.second_order import SGDQN, SecondOrderSGD
 from .methods.sgd import SGD
-from .methods.split_lasso import OnlineKMeans, SplitLasso
+from .methods.split_lasso import SplitLasso
 from .methods.variance_reduced import SAGA, SVRG
 from .problems.constants import constants
 from .problems.facts import Constants, NoOptimum

@@ -4,59 +4,7 @@ They are often close where bounds are far off, but they are not bounds, and noth
 Each raises `HypothesesNotMet` where it does not apply.
 """
 
-from typing import Any
-
-import numpy as np
-
-from .core.loop import checked_method
-from .problems.base import Problem
 from .theory.curves import Prediction
-from .theory.dynamics import Dynamics, require
-from .theory.exact.model import is_least_squares, local_model
-from .theory.exact.stability import is_stable, settled_gap, settled_moment
+from .theory.predictions import averaging, plateau
 
 __all__ = ["Prediction", "averaging", "plateau"]
-
-
-def plateau(problem: Problem, method: Any) -> Prediction:
-    """The gap at which plain SGD with a fixed step levels off. It is exact for least squares."""
-    method = checked_method(problem, method)
-    dynamics = Dynamics(problem, method, 1)
-    dynamics.require_sgd()
-    require(dynamics.is_steady and dynamics.weighting is None, "the method has no plateau")
-    gap = settled_gap(problem, local_model(problem), method)
-    require(np.isfinite(gap), "the second-order model is unstable at this step size; lower it")
-    return Prediction("gap", lambda k: np.full(len(k), gap), "plateau")
-
-
-def averaging(problem: Problem, method: Any) -> Prediction:
-    """Polyak and Ruppert's limit for the uniform average of n iterates: c·tr(H⁻¹Γ)/(2n).
-
-    H is the Hessian and Γ the covariance of one example's gradient, both at the optimum. The
-    steps must fall like k^-a with 1/2 < a < 1; on least squares they may also be fixed, and Γ is
-    then the covariance along the settled path.
-    """
-    dynamics = Dynamics(problem, checked_method(problem, method), 1)
-    dynamics.require_sgd()
-    weighting = dynamics.weighting
-    require(
-        weighting is not None
-        and (weighting.power, weighting.forgetting, weighting.weights) == (0, None, None)
-        and not dynamics.grows,
-        "this prediction is for a uniform average and a fixed batch size",
-    )
-    assert weighting is not None
-    early, late = dynamics.step_size_at(2**26), dynamics.step_size_at(2**30)
-    is_fixed = dynamics.is_steady and is_least_squares(problem)
-    require(
-        is_fixed or (late > 0 and 16**0.5 < early / late < 16**0.99),
-        "this prediction is for steps that fall like k^-a, with 1/2 < a < 1",
-    )
-    model, factor = local_model(problem), dynamics.largest_factor
-    (values, vectors), noise = model.spectrum, model.noise_at_optimum
-    if is_fixed:
-        require(is_stable(problem, model, late, factor), "the step size is unstable; lower it")
-        noise = noise + model.noise(vectors @ settled_moment(model, late, factor) @ vectors.T)
-    scale = factor * np.sum(np.diag(vectors.T @ noise @ vectors) / values) / 2
-    start = int(weighting.start)
-    return Prediction("gap", lambda k: scale / np.maximum(k - start + 1, 1), "averaging")

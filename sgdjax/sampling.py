@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .base import hashing
-from .base.hashing import Words
+from .base.hashing import Bits
 from .base.settings import Setting, as_schedule, count, describe
 from .base.trees import Module
 
@@ -66,14 +66,14 @@ class _Elementwise(Sampler):
         return self.growth if self.fixed_size is None else self.fixed_size
 
     @abc.abstractmethod
-    def row(self, key: Words, step: Any, slot: Any, size: int, xp: Any, repeat: Any) -> Any:
+    def row(self, key: Bits, step: Any, slot: Any, size: int, xp: Any, repeat: Any) -> Any:
         """The row, out of `size`, in one slot of one step's batch."""
 
     def largest_size(self, num_examples: int) -> int:
         return MAX_BATCH_SIZE
 
-    def rows_in(self, words: jax.Array, step: jax.Array, slots: Any, size: int) -> jax.Array:
-        arguments = (words[0], words[1], step, slots)
+    def rows_in(self, key_bits: jax.Array, step: jax.Array, slots: Any, size: int) -> jax.Array:
+        arguments = (key_bits[0], key_bits[1], step, slots)
         first, second, step, slots = jnp.broadcast_arrays(
             *(jnp.asarray(argument).astype(jnp.uint32) for argument in arguments)
         )
@@ -82,7 +82,7 @@ class _Elementwise(Sampler):
 
     def draw(self, key: jax.Array, step: jax.Array, num_examples: int) -> jax.Array:
         slots = jnp.arange(self.batch_size)
-        return self.rows_in(hashing.key_words(key), step, slots, num_examples)
+        return self.rows_in(hashing.bits_of_key(key), step, slots, num_examples)
 
     def size_at(self, step: jax.Array, num_examples: int) -> jax.Array:
         # Always in float32: rounding up must not depend on the x64 flag.
@@ -101,8 +101,8 @@ class _Elementwise(Sampler):
 class WithReplacement(_Elementwise):
     """Independent uniform rows. `batch_size` is a number, or a schedule for a growing batch."""
 
-    def row(self, key: Words, step: Any, slot: Any, size: int, xp: Any, repeat: Any) -> Any:
-        return hashing.uniform_below(hashing.random_words(key, step, slot), size, xp)
+    def row(self, key: Bits, step: Any, slot: Any, size: int, xp: Any, repeat: Any) -> Any:
+        return hashing.uniform_below(hashing.random_bits(key, step, slot), size, xp)
 
     def variance_factors(self, steps: int, num_examples: int) -> np.ndarray:
         return 1 / self.sizes(steps, num_examples)
@@ -111,9 +111,9 @@ class WithReplacement(_Elementwise):
 class WithoutReplacement(_Elementwise):
     """A fresh uniform subset at every step. A growing batch stops at the whole data set."""
 
-    def row(self, key: Words, step: Any, slot: Any, size: int, xp: Any, repeat: Any) -> Any:
-        words = hashing.random_words(key, step, hashing.PERMUTATION)
-        return hashing.permuted(words, xp.minimum(slot, size - 1), size, xp, repeat)
+    def row(self, key: Bits, step: Any, slot: Any, size: int, xp: Any, repeat: Any) -> Any:
+        key_bits = hashing.random_bits(key, step, hashing.PERMUTATION)
+        return hashing.permuted(key_bits, xp.minimum(slot, size - 1), size, xp, repeat)
 
     def largest_size(self, num_examples: int) -> int:
         return num_examples
@@ -140,7 +140,7 @@ class _ByEpoch(_Elementwise):
                 "use WithReplacement or WithoutReplacement for a growing batch."
             )
 
-    def _locate(self, step: Any, slot: Any, size: int) -> Words:
+    def _locate(self, step: Any, slot: Any, size: int) -> Bits:
         """divmod(step·batch_size + slot, size), bit by bit so that nothing overflows."""
         whole, rest = step // size, step % size
         epoch, offset = whole, rest
@@ -156,16 +156,16 @@ class _ByEpoch(_Elementwise):
 class Reshuffle(_ByEpoch):
     """Every example once per epoch, in a new random order each epoch."""
 
-    def row(self, key: Words, step: Any, slot: Any, size: int, xp: Any, repeat: Any) -> Any:
+    def row(self, key: Bits, step: Any, slot: Any, size: int, xp: Any, repeat: Any) -> Any:
         epoch, offset = self._locate(step, slot, size)
-        words = hashing.random_words(key, epoch, hashing.PERMUTATION)
-        return hashing.permuted(words, offset, size, xp, repeat)
+        key_bits = hashing.random_bits(key, epoch, hashing.PERMUTATION)
+        return hashing.permuted(key_bits, offset, size, xp, repeat)
 
 
 class Cyclic(_ByEpoch):
     """The examples in their stored order, again and again."""
 
-    def row(self, key: Words, step: Any, slot: Any, size: int, xp: Any, repeat: Any) -> Any:
+    def row(self, key: Bits, step: Any, slot: Any, size: int, xp: Any, repeat: Any) -> Any:
         return self._locate(step, slot, size)[1]
 
 
@@ -184,7 +184,7 @@ class Batch(eqx.Module):
     """What one step may look at. `rows` is None for a growing batch or a full-batch method."""
 
     step: jax.Array
-    words: jax.Array
+    key_bits: jax.Array
     rows: jax.Array | None
     sampler: Any = None
     num_examples: int = eqx.field(static=True, default=0)
@@ -192,7 +192,7 @@ class Batch(eqx.Module):
     @property
     def key(self) -> jax.Array:
         """A fresh key for this step, independent of its rows."""
-        return hashing.derived_key(self.words, self.step, hashing.NOISE)
+        return hashing.derived_key(self.key_bits, self.step, hashing.NOISE)
 
     def mean(self, function: Callable[[Examples], Any], *, keyed: bool = False) -> Any:
         """Average over the batch, where `function` sums over examples weighted by their shares."""
@@ -203,7 +203,7 @@ class Batch(eqx.Module):
 
         def piece(index: Any) -> Any:
             slots = index * _PIECE + jnp.arange(_PIECE, dtype=jnp.int32)
-            rows = self.sampler.rows_in(self.words, self.step, slots, self.num_examples)
+            rows = self.sampler.rows_in(self.key_bits, self.step, slots, self.num_examples)
             shares = jnp.where(slots < size, 1.0, 0.0) / size
             piece_key = None if key is None else jax.random.fold_in(key, index)
             return function(Examples(rows, shares, piece_key))
@@ -218,8 +218,8 @@ class Batch(eqx.Module):
 
 
 def draw_rows(
-    sampler: Sampler | None, words: jax.Array, step: jax.Array, num_examples: int
+    sampler: Sampler | None, key_bits: jax.Array, step: jax.Array, num_examples: int
 ) -> jax.Array | None:
     if sampler is None or sampler.grows:
         return None
-    return sampler.draw(hashing.as_key(words), step, num_examples)
+    return sampler.draw(hashing.as_key(key_bits), step, num_examples)

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-Words = tuple[Any, Any]
+Bits = tuple[Any, Any]
 
 # Slots that no batch reaches name the other things that a run draws.
 NOISE, START, PERMUTATION, PROBE = (np.uint32(2**32 - offset) for offset in range(1, 5))
@@ -21,7 +21,7 @@ _SHUFFLE_ROUNDS = 32
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 
 
-def threefry(key: Words, first: Any, second: Any) -> Words:
+def threefry(key: Bits, first: Any, second: Any) -> Bits:
     """Threefry-2x32 with 20 rounds (Salmon et al., 2011), unrolled so that it vectorises."""
     keys = (key[0], key[1], key[0] ^ key[1] ^ np.uint32(0x1BD11BDA))
     first, second = first + keys[0], second + keys[1]
@@ -34,7 +34,7 @@ def threefry(key: Words, first: Any, second: Any) -> Words:
     return first, second
 
 
-def random_words(key: Words, step: Any, slot: Any) -> Words:
+def random_bits(key: Bits, step: Any, slot: Any) -> Bits:
     # The top bit keeps these counters apart from those of jax.random.split and fold_in.
     return threefry(key, step | np.uint32(2**31), slot)
 
@@ -49,11 +49,11 @@ def _high_product(word: Any, factor: int) -> Any:
     return high * factor_high + (middle >> 16) + ((low * factor_high + (middle & 0xFFFF)) >> 16)
 
 
-def uniform_below(words: Words, limit: int, xp: Any) -> Any:
+def uniform_below(bits: Bits, limit: int, xp: Any) -> Any:
     """floor(limit·u) for the 64-bit fraction u; 32 bits would visibly favour some rows."""
-    lower = words[0] * np.uint32(limit)
-    carries = lower + _high_product(words[1], limit) < lower
-    upper = _high_product(words[0], limit)
+    lower = bits[0] * np.uint32(limit)
+    carries = lower + _high_product(bits[1], limit) < lower
+    upper = _high_product(bits[0], limit)
     return xp.where(carries, upper + 1, upper)
 
 
@@ -63,24 +63,24 @@ def _mix(word: Any) -> Any:
     return word ^ (word >> 16)
 
 
-def permuted(words: Words, position: Any, size: int, xp: Any, repeat: Callable[..., Any]) -> Any:
+def permuted(bits: Bits, position: Any, size: int, xp: Any, repeat: Callable[..., Any]) -> Any:
     """Where a random permutation of range(size) sends `position`, without storing it.
 
     The swap-or-not shuffle (Hoang, Morris and Rogaway, 2012). `repeat` is a `fori_loop`.
     """
 
-    def swap_or_not(_: Any, carry: Words) -> Words:
+    def swap_or_not(_: Any, carry: Bits) -> Bits:
         position, counter = carry
         round_key = _mix(counter)
         pivot = _high_product(round_key, size)
         partner = xp.where(pivot < position, pivot + np.uint32(size), pivot) - position
-        coin = _mix((xp.maximum(position, partner) + round_key) ^ words[1]) >> 31
+        coin = _mix((xp.maximum(position, partner) + round_key) ^ bits[1]) >> 31
         return xp.where(coin == 1, partner, position), counter + np.uint32(0x9E3779B9)
 
-    return repeat(0, _SHUFFLE_ROUNDS, swap_or_not, (position, words[0]))[0]
+    return repeat(0, _SHUFFLE_ROUNDS, swap_or_not, (position, bits[0]))[0]
 
 
-def key_words(key: Any) -> jax.Array:
+def bits_of_key(key: Any) -> jax.Array:
     """The two uint32 words that stand for a JAX key of any kind."""
     typed = isinstance(key, jax.Array) and jnp.issubdtype(key.dtype, jax.dtypes.prng_key)
     data = jax.random.key_data(key) if typed else key
@@ -89,10 +89,10 @@ def key_words(key: Any) -> jax.Array:
     return jnp.asarray(data[-2:])
 
 
-def as_key(words: jax.Array) -> jax.Array:
-    return jax.random.wrap_key_data(words, impl="threefry2x32")
+def as_key(bits: jax.Array) -> jax.Array:
+    return jax.random.wrap_key_data(bits, impl="threefry2x32")
 
 
-def derived_key(words: jax.Array, step: Any, slot: np.uint32) -> jax.Array:
+def derived_key(bits: jax.Array, step: Any, slot: np.uint32) -> jax.Array:
     step = jnp.asarray(step).astype(jnp.uint32)
-    return as_key(jnp.stack(random_words((words[0], words[1]), step, jnp.asarray(slot))))
+    return as_key(jnp.stack(random_bits((bits[0], bits[1]), step, jnp.asarray(slot))))

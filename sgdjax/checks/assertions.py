@@ -9,7 +9,7 @@ import numpy as np
 from ..base.precision import is_traced
 from ..studies.study import Study
 from ..theory.dynamics import HypothesesNotMet
-from ..theory.exact.moments import solve
+from ..theory.exact.moments import expectations
 from .check import verdict_on
 from .claims import Claim, Sampled, checked_level
 from .subject import Subject, samples_for
@@ -101,7 +101,9 @@ def assert_matches_exact(study: Study, *, claim: Any = None, level: float = 0.01
     with jax.core.eval_context():
         level, subject = checked_level(level), Subject(study, claim)
         try:
-            exact = solve(subject.setup.problem, subject.method, subject.setup.x0, study.steps)[0]
+            exact = expectations(
+                subject.setup.problem, subject.method, subject.setup.x0, study.steps
+            )[0]
             claims, cause = [subject.exact_claim(exact)], ""
         except HypothesesNotMet as error:
             claims, cause = [], str(error)

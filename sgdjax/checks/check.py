@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from .. import predictions
 from ..base.precision import is_traced
 from ..base.tables import format_cell
 from ..problems.host import on_host
 from ..problems.linear import Linear
 from ..studies.statistics import hall_interval
 from ..studies.study import Study
+from ..theory import predictions
 from ..theory.curves import Prediction
 from ..theory.dynamics import HypothesesNotMet
 from .claims import EXACT, Claim, Sampled, checked_level

@@ -85,7 +85,7 @@ class Sampled:
     def __init__(self, study: Study):
         if not isinstance(study, Study):
             raise TypeError(f"study is a {type(study).__name__}; pass the result of monte_carlo.")
-        self.study, self.steps, self.dtype = study, study.steps, coarsest_dtype(study.moving)
+        self.study, self.steps, self.dtype = study, study.steps, coarsest_dtype(study.parameters)
         self._relative = _ROUNDINGS * float(jnp.finfo(self.dtype).eps)
         self._highest = float(jnp.finfo(self.dtype).max) ** 0.75
 

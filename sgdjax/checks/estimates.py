@@ -85,15 +85,17 @@ def _measure(problem: Problem, x: Any, key: jax.Array) -> jax.Array:
 @safe_jit()
 def _along_path(problem: Problem, method: Method, start: Sealed, key: Any, at: Any) -> jax.Array:
     def advance(_: Any, state: State) -> State:
-        rows = draw_rows(method.sampler, state.words, state.step, problem.num_examples)
+        rows = draw_rows(method.sampler, state.key_bits, state.step, problem.num_examples)
         return step_on_rows(problem, method, state, rows)
 
     def visit(state: State, stop: jax.Array) -> tuple[State, jax.Array]:
         state = jax.lax.fori_loop(state.step, stop, advance, state)
         own = jax.random.fold_in(key, stop)
-        return state, _measure(problem.within(state.context), state.moving, own)
+        return state, _measure(problem.for_run(state.context), state.parameters, own)
 
-    return jax.lax.scan(visit, initial_state(problem, method, start, hashing.key_words(key)), at)[1]
+    return jax.lax.scan(visit, initial_state(problem, method, start, hashing.bits_of_key(key)), at)[
+        1
+    ]
 
 
 def _nonconvex(dynamics: Dynamics, smoothness: float, variance: float, height: float) -> Prediction:

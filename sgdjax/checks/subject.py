@@ -10,10 +10,11 @@ from ..core.loop import checked_method, example_start, is_initialiser
 from ..problems.linear import Linear
 from ..studies.replay import replay
 from ..studies.study import Study
+from ..theory.catalogue import CATALOGUE
 from ..theory.dynamics import HypothesesNotMet, require
 from ..theory.exact.model import exact_model
 from ..theory.exact.stability import instability
-from ..theory.given import CATALOGUE, Given
+from ..theory.given import Given
 from ..theory.resolution import resolution
 from ..theory.start import Start
 from .claims import EXACT, Claim, Sampled
@@ -70,9 +71,9 @@ class Subject(Sampled):
     def theorem_claims(self) -> tuple[list[Claim], dict[str, str]]:
         """The theorems that apply, and why each of the others does not."""
         claims, reasons = [], {}
-        for name, prove in CATALOGUE.items():
+        for name, theorem in CATALOGUE.items():
             try:
-                claims.append(self.bound_claim(prove(self.given)))
+                claims.append(self.bound_claim(theorem.prove(self.given)))
             except HypothesesNotMet as error:
                 reasons[name] = str(error)
         return claims, reasons

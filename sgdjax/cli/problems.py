@@ -171,7 +171,7 @@ def load_task(options: argparse.Namespace) -> Task:
     if is_regression and standardize and abs(data.targets.mean()) > data.targets.std():
         notes.append("Centred features cannot fit the mean of the targets; --intercept can.")
     if options.test is not None:
-        if data._recipe.kind == "table":
+        if data._preparation.kind == "table":
             # Positions would pick other columns from a test table that is in another order.
             reading |= {"target": None, "columns": None}
         try:

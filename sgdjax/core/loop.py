@@ -29,14 +29,14 @@ class State(eqx.Module):
     """Where a run stands: `.x`, after `.step` steps."""
 
     step: jax.Array
-    words: jax.Array
-    moving: PyTree
+    key_bits: jax.Array
+    parameters: PyTree
     memory: Any
     context: Any
 
     @property
     def x(self) -> PyTree:
-        return assembled(self.moving, self.context)
+        return assembled(self.parameters, self.context)
 
 
 def lookup(values: dict[str, Any], name: str) -> Any:
@@ -98,25 +98,25 @@ def checked_start(x0: Any) -> Sealed:
 
 
 @safe_jit()
-def initial_state(problem: Problem, method: Method, start: Sealed, words: jax.Array) -> State:
-    x0, key = start.open(), hashing.derived_key(words, 0, hashing.START)
+def initial_state(problem: Problem, method: Method, start: Sealed, key_bits: jax.Array) -> State:
+    x0, key = start.open(), hashing.derived_key(key_bits, 0, hashing.START)
     if is_initialiser(x0):
-        x0 = x0(hashing.derived_key(words, 1, hashing.START))
-    moving, context = problem.begin(x0, key)
-    memory = method.init(problem.within(context), moving)
-    return State(jnp.zeros((), jnp.int32), words, moving, memory, context)
+        x0 = x0(hashing.derived_key(key_bits, 1, hashing.START))
+    parameters, context = problem.begin(x0, key)
+    memory = method.init(problem.for_run(context), parameters)
+    return State(jnp.zeros((), jnp.int32), key_bits, parameters, memory, context)
 
 
 def step_on_rows(problem: Problem, method: Method, state: State, rows: jax.Array | None) -> State:
-    batch = Batch(state.step, state.words, rows, method.sampler, problem.num_examples)
-    problem, batch = problem.within(state.context).for_step(batch)
-    moving, memory = method.update(problem, state.moving, state.memory, batch)
-    return State(state.step + 1, state.words, moving, memory, state.context)
+    batch = Batch(state.step, state.key_bits, rows, method.sampler, problem.num_examples)
+    problem, batch = problem.for_run(state.context).for_step(batch)
+    parameters, memory = method.update(problem, state.parameters, state.memory, batch)
+    return State(state.step + 1, state.key_bits, parameters, memory, state.context)
 
 
 @safe_jit()
 def _step(problem: Problem, method: Method, state: State) -> State:
-    rows = draw_rows(method.sampler, state.words, state.step, problem.num_examples)
+    rows = draw_rows(method.sampler, state.key_bits, state.step, problem.num_examples)
     return step_on_rows(problem, method, state, rows)
 
 
@@ -127,7 +127,7 @@ def init(problem: Problem, method: Any, x0: PyTree | None = None, *, key: jax.Ar
     `key -> start` for a fresh one in every run.
     """
     method = checked_method(problem, method)
-    return initial_state(problem, method, checked_start(x0), hashing.key_words(key))
+    return initial_state(problem, method, checked_start(x0), hashing.bits_of_key(key))
 
 
 def step(problem: Problem, method: Any, state: State) -> State:
@@ -146,7 +146,7 @@ def _run(
 
     def measure(state: State, probe: PyTree) -> dict[str, jax.Array]:
         probed = metrics.only([RUNNING_GRADIENT] * has_probe)(problem, probe, state.context)
-        return pointwise(problem, state.moving, state.context) | probed
+        return pointwise(problem, state.parameters, state.context) | probed
 
     def record(state: State, probe: PyTree, slot: jax.Array, values: Any) -> tuple[Any, Any]:
         def write(values: Any) -> tuple[Any, Any]:
@@ -160,11 +160,11 @@ def _run(
         state, probe, slot, values = carry
         slot, values = record(state, probe, slot, values)
         if has_probe:
-            chosen = probe_step(jnp, state.words, edges[slot], edges[slot + 1])
-            probe = trees.select(state.step == chosen, state.moving, probe)
+            chosen = probe_step(jnp, state.key_bits, edges[slot], edges[slot + 1])
+            probe = trees.select(state.step == chosen, state.parameters, probe)
         return (_step(problem, method, state), probe, slot, values), None
 
-    probe = state.moving if has_probe else None
+    probe = state.parameters if has_probe else None
     shapes = jax.eval_shape(measure, state, probe)
     values = {name: jnp.zeros((len(at), *each.shape), each.dtype) for name, each in shapes.items()}
     carry = (state, probe, jnp.zeros((), jnp.int32), values)

@@ -52,11 +52,11 @@ def checked_steps(steps: Any, at: Any) -> tuple[int, np.ndarray]:
     return steps, recorded_steps(steps, at)
 
 
-def probe_step(xp: Any, words: Any, start: Any, stop: Any) -> Any:
+def probe_step(xp: Any, key_bits: Any, start: Any, stop: Any) -> Any:
     """A uniform step in start..stop-1 for each run, independent of everything else it draws."""
     start, stop = (xp.asarray(bound).astype(xp.uint32) for bound in (start, stop))
-    key = (words[..., 0], words[..., 1])
-    word = hashing.random_words(key, xp.broadcast_to(stop, key[0].shape), hashing.PROBE)[0]
+    key = (key_bits[..., 0], key_bits[..., 1])
+    word = hashing.random_bits(key, xp.broadcast_to(stop, key[0].shape), hashing.PROBE)[0]
     return (start + word % xp.maximum(stop - start, 1)).astype(xp.int32)
 
 
@@ -75,21 +75,21 @@ class Metrics(eqx.Module):
     def only(self, names: Any) -> "Metrics":
         return Metrics(tuple(names), self.functions, self.minimiser)
 
-    def __call__(self, problem: Problem, moving: PyTree, context: Any) -> dict[str, jax.Array]:
-        problem, own = problem.within(context), self.functions.open()
+    def __call__(self, problem: Problem, parameters: PyTree, context: Any) -> dict[str, jax.Array]:
+        problem, own = problem.for_run(context), self.functions.open()
 
         def measure(name: str) -> Any:
             if name in own:
-                return own[name](assembled(moving, context))
+                return own[name](assembled(parameters, context))
             if name == "gap":
-                return problem.excess(moving, trees.cast_like(self.minimiser, moving))
+                return problem.excess(parameters, trees.cast_like(self.minimiser, parameters))
             if name == "distance_sq":
                 return trees.norm_sq(
-                    trees.subtract(moving, trees.cast_like(self.minimiser, moving))
+                    trees.subtract(parameters, trees.cast_like(self.minimiser, parameters))
                 )
             if name in ("grad_norm_sq", RUNNING_GRADIENT):
-                return trees.norm_sq(problem.gradient(moving))
-            return getattr(problem, "value" if name == "objective" else name)(moving)
+                return trees.norm_sq(problem.gradient(parameters))
+            return getattr(problem, "value" if name == "objective" else name)(parameters)
 
         return {name: jnp.asarray(measure(name)) for name in self.names}
 
@@ -128,10 +128,10 @@ def _minimiser(problem: Problem, x0: PyTree | None) -> PyTree:
     if is_traced((problem, x0)) and isinstance(problem, FiniteSum):
         if problem.minimiser.open() is not None:
             return problem.split(problem.minimiser.open())[0]
-        moving, frozen = problem.split(x0)
+        parameters, frozen = problem.split(x0)
         if is_traced((problem, frozen)):
             raise NoOptimum("the FiniteSum is traced; give it minimiser=x_star.")
-        x0 = eqx.combine(jax.tree.map(lambda leaf: np.zeros(leaf.shape), moving), frozen)
+        x0 = eqx.combine(jax.tree.map(lambda leaf: np.zeros(leaf.shape), parameters), frozen)
     found = optimum(problem, x0)
     if not found.is_certified:
         raise NoOptimum(f"the optimum of {problem!r} could not be certified; set l2 > 0.")

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from .cells import MISSING, category_key, looks_numeric, parse_number
-from .table import Table
+from .table import RawTable
 
 _TRUTH_VALUES = {"true": 1.0, "false": 0.0}
 
@@ -17,7 +17,7 @@ Values: TypeAlias = np.ndarray | pd.Categorical
 Expected: TypeAlias = Literal["numbers"] | tuple[str, ...] | None
 
 
-def read_column(table: Table, position: int, expected: Expected) -> Values:
+def read_column(table: RawTable, position: int, expected: Expected) -> Values:
     """`expected` is what the training table had there; without it the cells decide."""
     known = () if expected is None or expected == "numbers" else expected
     series, name = table.columns[position], table.names[position]
@@ -93,7 +93,7 @@ def _categories(codes: np.ndarray, cells: Sequence[str | None]) -> pd.Categorica
     return pd.Categorical.from_codes(np.append(distinct.codes, -1)[codes], distinct.categories)
 
 
-def _numbers(codes: np.ndarray, cells: list[str], table: Table, name: str) -> np.ndarray:
+def _numbers(codes: np.ndarray, cells: list[str], table: RawTable, name: str) -> np.ndarray:
     numbers = np.full(len(cells) + 1, np.nan)
     only_truth = _only_truth_values(cells)
     for code, cell in enumerate(cells):

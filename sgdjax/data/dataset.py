@@ -25,7 +25,7 @@ class Scaling:
 
 
 @dataclass(frozen=True, eq=False)
-class Recipe:
+class Preparation:
     """How a source became features, which `like=` repeats on another source."""
 
     kind: Literal["array", "LIBSVM file", "table"] = "array"
@@ -50,14 +50,14 @@ class Dataset:
     features: Any
     targets: np.ndarray
     feature_names: Sequence[str]
-    _recipe: Recipe = field(default_factory=Recipe)
+    _preparation: Preparation = field(default_factory=Preparation)
 
     def __repr__(self) -> str:
         rows, width = self.features.shape
         notes = [f"{rows:,} rows", f"{width:,} features"]
         if hasattr(self.features, "nnz"):
             notes.append(f"{self.features.nnz:,} non-zeros")
-        if self._recipe.scaling is not None:
+        if self._preparation.scaling is not None:
             notes.append("standardized")
         return f"Dataset({', '.join(notes)})"
 

@@ -10,9 +10,9 @@ import pandas as pd
 
 from .cells import name_key
 from .columns import Expected, Values, read_column
-from .dataset import MAX_ENTRIES, Column, Dataset, Recipe
+from .dataset import MAX_ENTRIES, Column, Dataset, Preparation
 from .missing import complete_rows
-from .table import Table
+from .table import RawTable
 
 # Above this many categories, a column that differs in most rows is taken for an identifier.
 IDENTIFIER_CATEGORIES = 1000
@@ -23,7 +23,7 @@ _DATE = re.compile(r"\d{4}-\d\d\b|\d{1,4}([-/. ])(\d\d?|[A-Za-z]{3,9})\1\d{1,4}|
 
 
 def encode(
-    table: Table,
+    table: RawTable,
     target: str | int | None,
     columns: Sequence[str | int] | None,
     like: Dataset | None,
@@ -32,7 +32,7 @@ def encode(
     target_at, positions = _select(table, target, columns, like)
     kinds: Sequence[Expected] = [None] * len(positions)
     if like is not None:
-        kinds = [column.categories or "numbers" for column in like._recipe.columns]
+        kinds = [column.categories or "numbers" for column in like._preparation.columns]
     values = [read_column(table, at, kind) for at, kind in zip(positions, kinds, strict=True)]
     labels = _read_target(table, target_at, like)
 
@@ -44,7 +44,7 @@ def encode(
 
     if like is None:
         described = tuple(map(_describe, [table.names[at] for at in positions], values))
-        recipe = Recipe(
+        preparation = Preparation(
             "table", columns=described, target=table.names[target_at], header=tuple(table.names)
         )
         _refuse_identifiers(described, len(labels), table.origin)
@@ -52,15 +52,15 @@ def encode(
             if not isinstance(table.columns[at].dtype, pd.CategoricalDtype):
                 _warn_of_suspect(column, len(labels), table.origin)
     else:
-        recipe = like._recipe
-    features = _assemble(recipe.columns, values, table.origin)
+        preparation = like._preparation
+    features = _assemble(preparation.columns, values, table.origin)
     targets = np.array(labels, dtype=np.float64 if isinstance(labels, np.ndarray) else str)
-    names = tuple(name for column in recipe.columns for name in _feature_names(column))
-    return Dataset(features, targets, names, recipe)
+    names = tuple(name for column in preparation.columns for name in _feature_names(column))
+    return Dataset(features, targets, names, preparation)
 
 
 def _select(
-    table: Table,
+    table: RawTable,
     target: str | int | None,
     columns: Sequence[str | int] | None,
     like: Dataset | None,
@@ -93,7 +93,7 @@ def _select(
     if target is not None:
         target_at = find(target, "target=")
     elif like is not None:
-        target_at = find(str(like._recipe.target), "like= has the target ")
+        target_at = find(str(like._preparation.target), "like= has the target ")
     else:
         raise ValueError(
             f"{table.origin} is a table, so it needs target=: a position such as -1 for the last "
@@ -101,7 +101,7 @@ def _select(
         )
     chosen = None if columns is None else [find(name, "columns= lists ") for name in columns]
     if like is not None:
-        positions = [find(column.name, "like= needs ") for column in like._recipe.columns]
+        positions = [find(column.name, "like= needs ") for column in like._preparation.columns]
         if chosen is not None and set(chosen) != set(positions):
             raise ValueError(f"columns={columns!r} differs from those of like=; leave it out.")
     else:
@@ -124,7 +124,7 @@ def _select(
     return target_at, positions
 
 
-def _read_target(table: Table, position: int, like: Dataset | None) -> Values:
+def _read_target(table: RawTable, position: int, like: Dataset | None) -> Values:
     if like is not None:
         is_text = like.targets.dtype.kind == "U"
         labels = tuple(np.unique(like.targets).tolist()) if is_text else ()

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from .dataset import Dataset, NumberedNames, Recipe
+from .dataset import Dataset, NumberedNames, Preparation
 from .files import open_text
 from .missing import complete_rows
 from .scaling import check_room_to_centre
@@ -30,7 +30,7 @@ def read_libsvm(path: Path, like: Dataset | None, drop_missing: bool, centred: b
     """`centred` says that the zeros will be filled in, so a file too large for it fails early."""
     features, targets = _read_blocks(path, like, centred)
     if like is not None:
-        first_index, width = like._recipe.first_index, like.features.shape[1]
+        first_index, width = like._preparation.first_index, like.features.shape[1]
     elif features.nnz == 0:
         raise ValueError(f"source='{path}' has no features; a line should read like '1 3:0.5 7:1'.")
     else:
@@ -49,7 +49,7 @@ def read_libsvm(path: Path, like: Dataset | None, drop_missing: bool, centred: b
     rows = complete_rows(gaps, drop_missing, f"source='{path}'", lambda row: _line_of(row, path))
     if not isinstance(rows, slice):
         features, targets = features[rows], targets[rows]
-    return Dataset(features, targets, names, Recipe("LIBSVM file", first_index=first_index))
+    return Dataset(features, targets, names, Preparation("LIBSVM file", first_index=first_index))
 
 
 def _gaps(features: Any, names: NumberedNames) -> dict[str, np.ndarray]:

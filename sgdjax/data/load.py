@@ -68,7 +68,7 @@ def load_data(
     _check_options(target, like, standardize, header, decimal)
     source, form = _identify(source, expects_table=target is not None)
     _check_fit(form, like, target=target, columns=columns, header=header, decimal=decimal)
-    scaling = None if like is None else like._recipe.scaling
+    scaling = None if like is None else like._preparation.scaling
 
     if form == "built-in data set":
         dataset = builtin.read_builtin(str(source))
@@ -81,7 +81,7 @@ def load_data(
     else:
         from . import encoding, table
 
-        asked = [target, *(columns or ()), like and like._recipe.target]
+        asked = [target, *(columns or ()), like and like._preparation.target]
         if form == "DataFrame":
             cells = table.from_frame(source, asked, decimal)
         else:
@@ -122,7 +122,7 @@ def _check_options(target: Any, like: Any, standardize: bool, header: Any, decim
         raise ValueError(f"decimal={decimal!r} must be '.', ',' or None.")
     if like is not None and not isinstance(like, Dataset):
         raise ValueError(f"like={like!r:.60} must be what load_data returned for the training set.")
-    if like is not None and standardize and like._recipe.scaling is None:
+    if like is not None and standardize and like._preparation.scaling is None:
         raise ValueError(
             "standardize=True, but the data in like= is not standardized; "
             "load the training set with standardize=True, or neither."
@@ -134,9 +134,9 @@ def _check_fit(form: str, like: Dataset | None, **options: object) -> None:
     for name, value in options.items():
         if value is not None and name not in accepted:
             raise ValueError(f"{name}={value!r} does not apply to a {form}; leave it out.")
-    if like is not None and like._recipe.kind != kind:
+    if like is not None and like._preparation.kind != kind:
         raise ValueError(
-            f"source is a {form}, whose columns cannot be matched to the {like._recipe.kind} "
+            f"source is a {form}, whose columns cannot be matched to the {like._preparation.kind} "
             "in like=; save both in the same format."
         )
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from .dataset import Column, Dataset, NumberedNames, Recipe
+from .dataset import Column, Dataset, NumberedNames, Preparation
 from .missing import complete_rows
 
 FEATURE_KEYS = ("features", "x", "data")
@@ -64,8 +64,8 @@ def read_npz(
             )
     gaps = {name: np.isnan(values) for name, values in suspects.items()}
     kept = complete_rows(gaps, drop_missing, origin, "row {}".format)
-    recipe = Recipe(columns=tuple(map(Column, feature_keys)), target=target_key)
-    return Dataset(np.ascontiguousarray(features[kept]), targets[kept], names, recipe)
+    preparation = Preparation(columns=tuple(map(Column, feature_keys)), target=target_key)
+    return Dataset(np.ascontiguousarray(features[kept]), targets[kept], names, preparation)
 
 
 def _select(
@@ -76,9 +76,9 @@ def _select(
     origin: str,
 ) -> tuple[str, list[str]]:
     """The names of the target array and of the feature arrays."""
-    if like is not None and like._recipe.target in keys:
-        target = like._recipe.target if target is None else target
-        columns = columns or [column.name for column in like._recipe.columns]
+    if like is not None and like._preparation.target in keys:
+        target = like._preparation.target if target is None else target
+        columns = columns or [column.name for column in like._preparation.columns]
     if target is None:
         target = next((key for key in keys if key.lower() in TARGET_KEYS), None)
     if target is None and keys == ["arr_0", "arr_1"]:  # numpy.savez(path, features, targets)

@@ -25,7 +25,7 @@ def standardized(dataset: Dataset, scaling: Scaling | None) -> Dataset:
     return replace(
         dataset,
         features=_as_csr(features) if is_sparse else features,
-        _recipe=replace(dataset._recipe, scaling=scaling),
+        _preparation=replace(dataset._preparation, scaling=scaling),
     )
 
 

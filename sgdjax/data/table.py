@@ -17,7 +17,7 @@ from .layout import Layout, find_layout, split_rows
 
 
 @dataclass(frozen=True)
-class Table:
+class RawTable:
     names: Sequence[str]
     columns: Sequence[pd.Series]
     decimal: str | None
@@ -26,7 +26,7 @@ class Table:
     place: Callable[[int], str]
 
 
-def from_frame(frame: pd.DataFrame, asked: Collection[object], decimal: str | None) -> Table:
+def from_frame(frame: pd.DataFrame, asked: Collection[object], decimal: str | None) -> RawTable:
     if len(frame) == 0:
         raise ValueError("source is a DataFrame without rows; pass one with data.")
     for position, label in enumerate(frame.columns):
@@ -37,7 +37,7 @@ def from_frame(frame: pd.DataFrame, asked: Collection[object], decimal: str | No
             )
     names = [str(name).strip() for name in frame.columns]
     columns = [column for _, column in frame.items()]
-    return Table(names, columns, decimal, "the DataFrame", lambda row: f"row {frame.index[row]}")
+    return RawTable(names, columns, decimal, "the DataFrame", lambda row: f"row {frame.index[row]}")
 
 
 def from_file(
@@ -46,7 +46,7 @@ def from_file(
     header: bool | None,
     decimal: str | None,
     like: Dataset | None,
-) -> Table:
+) -> RawTable:
     origin = f"source='{path}'"
     try:
         layout = find_layout(first_lines(path), origin, asked, header, decimal)
@@ -67,14 +67,14 @@ def from_file(
         kept = kept[1:]
     names = [names[at] or f"x{position}" for position, at in enumerate(kept)]
     if like is not None and layout.header is None:
-        if len(names) != len(like._recipe.header):
+        if len(names) != len(like._preparation.header):
             raise ValueError(
                 f"{origin} has no header and {len(names)} columns, where the table of like= has "
-                f"{len(like._recipe.header)}; give both files the same columns, or a header."
+                f"{len(like._preparation.header)}; give both files the same columns, or a header."
             )
-        names = list(like._recipe.header)
+        names = list(like._preparation.header)
     columns = [frame[at] for at in kept]
-    return Table(names, columns, layout.decimal, origin, lambda row: f"line {lines[row]}")
+    return RawTable(names, columns, layout.decimal, origin, lambda row: f"line {lines[row]}")
 
 
 def _survey(path: Path, layout: Layout, origin: str) -> tuple[np.ndarray, int]:
@@ -100,10 +100,10 @@ def _read(path: Path, layout: Layout, widest: int, like: Dataset | None) -> pd.D
     text_columns = {}
     if like is not None:
         # A category such as "01" must stay text even if the test file has no other.
-        keys = {name_key(column.name) for column in like._recipe.columns if column.categories}
+        keys = {name_key(column.name) for column in like._preparation.columns if column.categories}
         if like.targets.dtype.kind == "U":
-            keys.add(name_key(str(like._recipe.target)))
-        names = layout.header or like._recipe.header
+            keys.add(name_key(str(like._preparation.target)))
+        names = layout.header or like._preparation.header
         text_columns = {at: str for at, name in enumerate(names) if name_key(name) in keys}
     with open_text(path) as text:
         for _ in islice(split_rows(text, layout.separator), layout.rows_before_data):

@@ -16,13 +16,13 @@ from ..base.trees import PyTree, Sealed
 from ..core.loop import State, initial_state
 from ..methods.base import Method
 from ..problems.base import Frozen, Problem
-from .devices import Team
+from .devices import Processes
 from .memory import bytes_of
 
 # The step counter is shared by all seeds, so that a `cond` on it stays a real branch.
 SEED_AXES: Any = State(None, 0, 0, 0, 0)  # type: ignore[arg-type]
 
-Piece = tuple[PyTree, Any]  # the moving arrays and the context of a chunk of seeds
+Piece = tuple[PyTree, Any]  # the parameters and the context of a chunk of seeds
 
 
 def plain(leaf: Any) -> Any:
@@ -51,8 +51,8 @@ def chunked(tree: PyTree, size: int) -> list[PyTree]:
 @safe_jit()
 def initial_states(problem: Problem, method: Method, start: Sealed, key: Any, seeds: Any) -> State:
     def one(seed: jax.Array) -> State:
-        words = hashing.key_words(jax.random.fold_in(key, seed))
-        return initial_state(problem, method, start, words)
+        key_bits = hashing.bits_of_key(jax.random.fold_in(key, seed))
+        return initial_state(problem, method, start, key_bits)
 
     return jax.vmap(one, out_axes=SEED_AXES)(seeds)
 
@@ -66,18 +66,18 @@ class Job:
     start: Sealed
     key: jax.Array
     seeds: int
-    team: Team
+    processes: Processes
     with_probes: bool = False
 
     @property
     def own_seeds(self) -> np.ndarray:
-        return self.team.share(np.arange(self.seeds, dtype=np.uint32))
+        return self.processes.share(np.arange(self.seeds, dtype=np.uint32))
 
     @functools.cached_property
     def state_bytes(self) -> int:
         """The size of one seed's state, found without allocating it."""
-        words = jax.ShapeDtypeStruct((2,), np.uint32)
-        return bytes_of(initial_state.eval_shape(self.problem, self.method, self.start, words))
+        key_bits = jax.ShapeDtypeStruct((2,), np.uint32)
+        return bytes_of(initial_state.eval_shape(self.problem, self.method, self.start, key_bits))
 
     def initial_states(self, seeds: np.ndarray) -> State:
         return initial_states(self.problem, self.method, self.start, self.key, seeds)
@@ -87,7 +87,7 @@ class Engine(abc.ABC):
     """Holds the state of this process's seeds. What it returns on the host covers all seeds."""
 
     name: str
-    words: np.ndarray  # the key of each of this process's seeds
+    key_bits: np.ndarray  # the key of each of this process's seeds
     problem: Problem  # placed where the pieces are
     turns: int = 1  # how many chunks a core or device takes one after another
     mesh: Mesh | None = None  # over which each piece is spread
@@ -114,8 +114,8 @@ class Engine(abc.ABC):
         """Every process's chunks as one tree on the host, without padding."""
 
         def join(*leaves: Any) -> Any:
-            own = np.concatenate([plain(leaf) for leaf in leaves])[: len(self.words)]
-            return restored(self.job.team.gathered(own)[: self.job.seeds], leaves[0])
+            own = np.concatenate([plain(leaf) for leaf in leaves])[: len(self.key_bits)]
+            return restored(self.job.processes.gathered(own)[: self.job.seeds], leaves[0])
 
         return jax.tree.map(join, *parts)
 
@@ -123,4 +123,6 @@ class Engine(abc.ABC):
         """The two parts of every seed's x."""
         pieces = self.pieces()
         is_split = isinstance(pieces[0][1], Frozen)
-        return self.joined([(moving, context if is_split else None) for moving, context in pieces])
+        return self.joined(
+            [(parameters, context if is_split else None) for parameters, context in pieces]
+        )

@@ -54,7 +54,7 @@ def placed(tree: PyTree, mesh: Mesh | None, layout: Any) -> PyTree:
 
 
 @dataclasses.dataclass(frozen=True)
-class Team:
+class Processes:
     """The processes that share a study. Each runs a slice of the seeds on its own devices.
 
     All of them must call `gathered` and `largest` equally often, and in the same order.
@@ -65,7 +65,7 @@ class Team:
     size: int = 1
 
     @classmethod
-    def of(cls, devices: tuple[Any, ...] | None) -> "Team":
+    def of(cls, devices: tuple[Any, ...] | None) -> "Processes":
         if devices is None:
             return cls()
         own = [device for device in devices if device.process_index == jax.process_index()]

@@ -19,9 +19,9 @@ class FusedEngine(Engine):
         pieces = -(-len(seeds) // min(max(_PIECE_BYTES // job.state_bytes, 1), _PIECE_SEEDS))
         self.size = -(-len(seeds) // pieces)
         states = (job.initial_states(chunk) for chunk in chunked(seeds, self.size))
-        parts = zip(*((state.moving, state.words) for state in states), strict=True)
-        x0, self.words = (np.concatenate(part)[: len(seeds)] for part in parts)
-        self.kernel = kernel(job.problem, job.method, x0, self.words)
+        parts = zip(*((state.parameters, state.key_bits) for state in states), strict=True)
+        x0, self.key_bits = (np.concatenate(part)[: len(seeds)] for part in parts)
+        self.kernel = kernel(job.problem, job.method, x0, self.key_bits)
 
     def advance(self, start: int, stop: int, probe_steps: np.ndarray) -> None:
         self.kernel.advance(start, stop, probe_steps)
@@ -34,4 +34,4 @@ class FusedEngine(Engine):
         return self.joined([self.kernel.arrays])
 
     def restore(self, arrays: list[np.ndarray], step: int) -> None:
-        self.kernel.restore([self.job.team.share(saved) for saved in arrays])
+        self.kernel.restore([self.job.processes.share(saved) for saved in arrays])

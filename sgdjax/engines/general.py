@@ -37,17 +37,19 @@ def advance_seeds(
     step_all = jax.vmap(step_on_rows, (None, None, SEED_AXES, 0), SEED_AXES)
 
     def run_block(carry: tuple[State, PyTree]) -> tuple[State, PyTree]:
-        first, words = carry[0].step, carry[0].words
+        first, key_bits = carry[0].step, carry[0].key_bits
 
         def draw(step: jax.Array) -> Any:
-            return jax.vmap(lambda own: draw_rows(sampler, own, step, problem.num_examples))(words)
+            return jax.vmap(lambda own: draw_rows(sampler, own, step, problem.num_examples))(
+                key_bits
+            )
 
         rows = jax.vmap(draw)(first + jnp.arange(block, dtype=jnp.int32))
 
         def run_step(index: jax.Array, carry: tuple[State, PyTree]) -> tuple[State, PyTree]:
             state, probe = carry
             if probe is not None:
-                probe = jax.vmap(trees.select)(probe_steps == state.step, state.moving, probe)
+                probe = jax.vmap(trees.select)(probe_steps == state.step, state.parameters, probe)
             return step_all(problem, method, state, None if rows is None else rows[index]), probe
 
         return jax.lax.fori_loop(jnp.int32(0), jnp.minimum(block, stop - first), run_step, carry)
@@ -93,7 +95,7 @@ class GeneralEngine(Engine):
 
     def __init__(self, job: Job):
         super().__init__(job)
-        self.on_cpu, mesh = platform_of(job.team.own_devices) == "cpu", job.team.mesh
+        self.on_cpu, mesh = platform_of(job.processes.own_devices) == "cpu", job.processes.mesh
         self._prepare(mesh)
         # Batched LAPACK calls wait for XLA's own threads, so two at once can deadlock.
         if self.on_cpu and "custom-call" in str(self.compiled.as_text()):
@@ -112,9 +114,9 @@ class GeneralEngine(Engine):
         self.chunks = []
         for chunk in chunked(seeds, self.size):
             state = job.initial_states(chunk)
-            probe = state.moving if job.with_probes else None
+            probe = state.parameters if job.with_probes else None
             self.chunks.append(placed((state, probe), mesh, _LAYOUT))
-        self.words = np.concatenate([state.words for state, _ in self.chunks])[: len(seeds)]
+        self.key_bits = np.concatenate([state.key_bits for state, _ in self.chunks])[: len(seeds)]
         example = (*self.chunks[0], np.zeros(self.size, np.int32), np.int32(0))
         advance = _tuned_advance(len(self.chunks) >= self.threads > 1)
         # Compiled here, under the caller's settings, which other threads do not share.
@@ -132,18 +134,20 @@ class GeneralEngine(Engine):
         list((on_all_cores if self.threads > 1 else map)(advance_chunk, range(len(self.chunks))))
 
     def pieces(self, *, probes: bool = False) -> list[Piece]:
-        return [(probe if probes else state.moving, state.context) for state, probe in self.chunks]
+        return [
+            (probe if probes else state.parameters, state.context) for state, probe in self.chunks
+        ]
 
     def snapshot(self) -> list[np.ndarray]:
-        parts = [(state.moving, state.memory, probe) for state, probe in self.chunks]
+        parts = [(state.parameters, state.memory, probe) for state, probe in self.chunks]
         return jax.tree.leaves(self.joined(jax.tree.map(plain, parts)))
 
     def restore(self, arrays: list[np.ndarray], step: int) -> None:
-        own = [self.job.team.share(array) for array in arrays]
+        own = [self.job.processes.share(array) for array in arrays]
         for index, leaves in enumerate(chunked(own, self.size)):
             state, probe = self.chunks[index]
-            like = (state.moving, state.memory, probe)
+            like = (state.parameters, state.memory, probe)
             saved = jax.tree.unflatten(jax.tree.structure(like), leaves)
-            moving, memory, probe = jax.tree.map(restored, saved, like)
-            state = State(jnp.int32(step), state.words, moving, memory, state.context)
+            parameters, memory, probe = jax.tree.map(restored, saved, like)
+            state = State(jnp.int32(step), state.key_bits, parameters, memory, state.context)
             self.chunks[index] = placed((state, probe), self.mesh, _LAYOUT)

@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from .devices import Team
+from .devices import Processes
 
 _SLICE_SECONDS = 0.25
 # With very many chunks, each must still get enough steps to repay its call. Ctrl-C does not wait
@@ -14,11 +14,11 @@ _QUIET_SECONDS = 2.0
 _LONGEST_SLICE = 2**20
 
 
-class Pace:
-    def __init__(self, total: int, team: Team, show: bool, turns: int = 1):
+class Slicer:
+    def __init__(self, total: int, processes: Processes, show: bool, turns: int = 1):
         self.seconds = max(_SLICE_SECONDS, _TURN_SECONDS * turns)
-        self.total, self.team, self.length = total, team, 1
-        self.show = show and team.is_writer
+        self.total, self.processes, self.length = total, processes, 1
+        self.show = show and processes.is_writer
         self.began = time.monotonic()
         self.bar: Any = None
 
@@ -27,7 +27,7 @@ class Pace:
         while start < stop:
             end, before = min(start + self.length, stop), time.monotonic()
             yield start, end
-            used = self.team.largest((time.monotonic() - before) / self.seconds)
+            used = self.processes.largest((time.monotonic() - before) / self.seconds)
             fitting = (end - start) / max(used, 1e-6)
             if end - start == self.length or fitting > self.length:
                 self.length = int(max(min(fitting, 16 * self.length, _LONGEST_SLICE), 1))

@@ -67,13 +67,15 @@ def _measure_linear(problem: Linear, x: np.ndarray, names: list[str]) -> dict[st
     return {name: found[name] for name in names}
 
 
-def _measure_seeds(problem: Problem, metrics: Metrics, moving: PyTree, context: Any) -> Any:
-    seeds = len(jax.tree.leaves(moving)[0])
+def _measure_seeds(problem: Problem, metrics: Metrics, parameters: PyTree, context: Any) -> Any:
+    seeds = len(jax.tree.leaves(parameters)[0])
     fitting = max(_WORKING_BYTES // (8 * problem.floats_per_pass), 1)
     size = max(size for size in range(1, min(seeds, fitting) + 1) if seeds % size == 0)
     # By default an accelerator would round the products in a user's loss to TF32 or bfloat16.
     with jax.default_matmul_precision("highest"):
-        return jax.lax.map(lambda own: metrics(problem, *own), (moving, context), batch_size=size)
+        return jax.lax.map(
+            lambda own: metrics(problem, *own), (parameters, context), batch_size=size
+        )
 
 
 @safe_jit(static_argnums=0)
@@ -99,8 +101,8 @@ def _measure(engine: Engine, metrics: Metrics, piece: Piece) -> dict[str, Any]:
     return found
 
 
-def is_finite(xp: Any, moving: PyTree) -> Any:
-    leaves = [xp.isfinite(leaf).reshape(len(leaf), -1) for leaf in jax.tree.leaves(moving)]
+def is_finite(xp: Any, parameters: PyTree) -> Any:
+    leaves = [xp.isfinite(leaf).reshape(len(leaf), -1) for leaf in jax.tree.leaves(parameters)]
     return xp.all(xp.stack([leaf.all(axis=1) for leaf in leaves]), axis=0)
 
 
@@ -112,4 +114,4 @@ def record(metrics: Metrics, engine: Engine, step: int) -> tuple[Any, np.ndarray
     if RUNNING_GRADIENT in metrics.names:
         probes, probed = engine.pieces(probes=step > 0), metrics.only([RUNNING_GRADIENT])
         found |= engine.joined([_measure(engine, probed, piece) for piece in probes])
-    return found, engine.joined([is_finite(np, moving) for moving, _ in pieces])
+    return found, engine.joined([is_finite(np, parameters) for parameters, _ in pieces])

@@ -19,7 +19,7 @@ from .llvm import elementwise as xp
 from .llvm.compiler import Kernel, aligned_zeros, cached
 from .llvm.program import INDEX, Array, Program
 from .llvm.values import Value
-from .specialisation import (
+from .recipe import (
     DRAW_LANES,
     HostKernel,
     Recipe,
@@ -75,10 +75,10 @@ class _Writer:
         return self.program.values + self.rows[draw * self.group + seed].astype(INDEX) * self.padded
 
     def draw_block(self, position: Value, length: Value) -> None:
-        program, words = self.program, self.program.words + self.first_seed * 2
+        program, key_bits = self.program, self.program.key_bits + self.first_seed * 2
         with program.loop(0, (length + self.lookahead) * self.group, DRAW_LANES) as index:
             self.rows[index] = self.recipe.draw(
-                program, words, self.group, position + index // self.group
+                program, key_bits, self.group, position + index // self.group
             )
         with program.loop(0, length * self.group, self.group) as first:
             for index in (first + seed for seed in range(self.group)):
@@ -181,7 +181,10 @@ class _Writer:
 
     def write(self) -> None:
         program, recipe, group = self.program, self.recipe, self.group
-        size, loss = recipe.sampler.batch_size, recipe.loss.read(program.loss_numbers, recipe.dtype)
+        size, loss = (
+            recipe.sampler.batch_size,
+            recipe.loss.read(program.loss_numbers, recipe.dtype),
+        )
         first, last = program.start * size, program.stop * size
         owed = program.variable(program.owed[self.first_seed])
         scores = program.variable(program.constant(0, recipe.dtype, group))
@@ -233,9 +236,9 @@ def _padded_rows(problem: Linear, padded: int) -> np.ndarray:
 
 
 class DenseSGD(HostKernel):
-    def __init__(self, problem: Linear, method: Method, x0: np.ndarray, words: np.ndarray):
+    def __init__(self, problem: Linear, method: Method, x0: np.ndarray, key_bits: np.ndarray):
         recipe = self.recipe = Recipe.of(problem, method)
-        self.method, self.seeds, self.parts = method, len(words), _parts(recipe)
+        self.method, self.seeds, self.parts = method, len(key_bits), _parts(recipe)
         padded = _layout(recipe)[1]
         fitting = _GROUP_BYTES // ((len(self.parts) + 3) * padded * recipe.dtype.itemsize)
         share = power_of_two_above(-(-self.seeds // core_count()))
@@ -246,7 +249,7 @@ class DenseSGD(HostKernel):
         state[: self.seeds, [0, self.reported], : recipe.width] = x0[:, None]
         self.arguments = data_arguments(problem) | {
             "values": _padded_rows(problem, padded),
-            "words": np.resize(words, (total, 2)),
+            "words": np.resize(key_bits, (total, 2)),
             "state": state,
             "owed": np.zeros(total, recipe.dtype),
             "probes": np.zeros((total, padded), recipe.dtype),

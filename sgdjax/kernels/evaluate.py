@@ -17,7 +17,7 @@ from .llvm import elementwise as xp
 from .llvm.compiler import Kernel, aligned_zeros, cached
 from .llvm.program import Program
 from .llvm.values import Value
-from .specialisation import LossCode, loss_numbers, power_of_two_above
+from .recipe import LossCode, loss_numbers, power_of_two_above
 
 # Rows that share each load of x, and whose losses overlap in the pipeline.
 _DENSE_ROWS, _SPARSE_ROWS = 8, 4
@@ -87,9 +87,9 @@ class _Writer:
 def _kernel(
     code: LossCode, lanes: int, stored: np.dtype, is_sparse: bool, with_gradient: bool
 ) -> Kernel:
-    def write_team(program: Program, team: Value) -> None:
+    def write_team(program: Program, processes: Value) -> None:
         loss = code.read(program.loss_numbers, np.float64)
-        first, last = ((team + end) * program.vectors // program.teams for end in range(2))
+        first, last = ((processes + end) * program.vectors // program.teams for end in range(2))
         with program.loop(0, program.length, _BLOCK) as block, program.loop(first, last) as vector:
             _Writer(program, vector, lanes, is_sparse).write(block, loss, with_gradient)
 

@@ -19,7 +19,7 @@ from ..methods.base import Method
 from ..methods.sgd import settle_shrink
 from ..problems.linear import Linear
 from ..sampling import draw_rows
-from .specialisation import Recipe, loss_numbers, schedule_arguments
+from .recipe import Recipe, loss_numbers, schedule_arguments
 
 _THREADS = 128
 _DRAWS_A_SEED, _DRAWS = 2**12, 2**24  # in one launch
@@ -107,12 +107,12 @@ def _launch(recipe: Recipe, interpret: bool, shared: _Shared, drawn: _Drawn, sta
 @jax.jit(static_argnums=(0, 1, 2))
 def advance(recipe: Recipe, mesh: Mesh, interpret: bool, common: Any, own: Any) -> _State:
     def on_one_device(common: Any, own: Any) -> _State:
-        (shared, targets, weights, start), (words, probe_steps, state) = common, own
+        (shared, targets, weights, start), (key_bits, probe_steps, state) = common, own
         # One step more than is taken, for the row that is loaded early.
         steps = start + jnp.arange(len(shared.factors) + 1, dtype=jnp.int32)
         draw = functools.partial(draw_rows, recipe.sampler, num_examples=recipe.length)
-        rows: Any = jax.vmap(jax.vmap(draw, (None, 0)), (0, None))(words, steps)
-        rows = rows.reshape(len(words), -1)
+        rows: Any = jax.vmap(jax.vmap(draw, (None, 0)), (0, None))(key_bits, steps)
+        rows = rows.reshape(len(key_bits), -1)
         drawn = _Drawn(rows, targets[rows], weights[rows], probe_steps - start)
         return _launch(recipe, interpret, shared, drawn, state)
 
@@ -130,9 +130,9 @@ def _padded(array: Any, length: int) -> np.ndarray:
 class PallasSGD:
     """Many seeds of SGD, spread over the devices of `mesh`."""
 
-    def __init__(self, problem: Linear, method: Method, x0: Any, words: np.ndarray, mesh: Mesh):
+    def __init__(self, problem: Linear, method: Method, x0: Any, key_bits: np.ndarray, mesh: Mesh):
         recipe = self.recipe = Recipe.of(problem, method)
-        self.method, self.mesh, self.seeds, self.l2 = method, mesh, len(words), float(problem.l2)
+        self.method, self.mesh, self.seeds, self.l2 = method, mesh, len(key_bits), float(problem.l2)
         self.total = -(-self.seeds // mesh.size) * mesh.size
         draws = min(_DRAWS_A_SEED, _DRAWS * mesh.size // self.total)
         self.block = max(draws // recipe.sampler.batch_size, 1)
@@ -146,7 +146,7 @@ class PallasSGD:
             np.asarray(weights, np.float32),
         )
         self.data = jax.device_put(data, NamedSharding(mesh, PartitionSpec()))
-        self.words, x0 = self._placed(words), _padded(x0, width)
+        self.key_bits, x0 = self._placed(key_bits), _padded(x0, width)
         self.restore([x0, x0, *[np.zeros_like(x0)] * 3])
 
     def _placed(self, array: np.ndarray) -> jax.Array:
@@ -160,7 +160,7 @@ class PallasSGD:
         columns = (-step_sizes / size, step_sizes * self.l2, tables["rates"])
         steps = np.array([stop - start], np.int32)
         shared = _Shared(*self.data[:3], *(_padded(each, self.block) for each in columns), steps)  # type: ignore[call-arg]
-        return (shared, *self.data[3:], np.int32(start)), (self.words, probe_steps, self.state)
+        return (shared, *self.data[3:], np.int32(start)), (self.key_bits, probe_steps, self.state)
 
     def advance(self, start: int, stop: int, probe_steps: np.ndarray) -> None:
         interpret, probes = self.mesh.devices.flat[0].platform == "cpu", self._placed(probe_steps)

@@ -15,7 +15,7 @@ from .llvm import elementwise as xp
 from .llvm.compiler import Kernel, cached
 from .llvm.program import INDEX, Program
 from .llvm.values import Value
-from .specialisation import (
+from .recipe import (
     DRAW_LANES,
     HostKernel,
     Recipe,
@@ -172,7 +172,7 @@ class _Writer:
             steps = xp.minimum(program.stop - block, _block_steps(recipe))
             with program.loop(0, steps * size + 2 * _LOOKAHEAD, DRAW_LANES) as index:
                 self.rows[index] = recipe.draw(
-                    program, program.words + self.seed * 2, 1, block * size + index
+                    program, program.key_bits + self.seed * 2, 1, block * size + index
                 )
             with program.loop(0, steps) as offset:
                 self.keep_probe(block + offset)
@@ -190,9 +190,9 @@ def _kernel(recipe: Recipe) -> Kernel:
 
 
 class SparseSGD(HostKernel):
-    def __init__(self, problem: Linear, method: Method, x0: np.ndarray, words: np.ndarray):
+    def __init__(self, problem: Linear, method: Method, x0: np.ndarray, key_bits: np.ndarray):
         recipe = self.recipe = Recipe.of(problem, method)
-        rows, seeds = problem.rows, len(words)
+        rows, seeds = problem.rows, len(key_bits)
         assert isinstance(rows, SparseRows)
         vectors = np.zeros((seeds, recipe.width, 1 + recipe.has_average), recipe.dtype)
         vectors[:, :, 0] = x0
@@ -204,7 +204,7 @@ class SparseSGD(HostKernel):
             "values": np.asarray(rows.values, recipe.dtype),
             "columns": np.asarray(rows.columns).view(np.uint32),
             "starts": np.asarray(rows.starts).view(np.uint32),
-            "words": np.ascontiguousarray(words),
+            "words": np.ascontiguousarray(key_bits),
             "rows": np.zeros((seeds, _rows_drawn(recipe)), np.uint32),
             "moves": np.zeros((seeds, recipe.sampler.batch_size)),
         }

@@ -39,10 +39,10 @@ def checking_steps(steps: int) -> np.ndarray:
 
 
 def require_resolved(
-    tolerance: float, metric: str, problem: Problem, method: Method, x0: PyTree, moving: PyTree
+    tolerance: float, metric: str, problem: Problem, method: Method, x0: PyTree, parameters: PyTree
 ) -> None:
     """Refuse a tolerance on a built-in metric that only rounding could meet."""
-    dtype = coarsest_dtype(moving)
+    dtype = coarsest_dtype(parameters)
     floor = resolution(problem, method, x0, np.zeros(1, int), dtype).allowance(metric, np.zeros(1))[
         0
     ]

@@ -141,7 +141,7 @@ def _planned(
 
 
 def _optimal_risk(trials: Trials, examples: int) -> float:
-    risks = np.zeros(len(trials.words))
+    risks = np.zeros(len(trials.key_bits))
     for chunk in trials.chunks(examples, 1):
         risks[chunk.seeds] = trials.optimal_risks(chunk, chunk.minimisers())
     return float(risks.mean())
@@ -180,7 +180,7 @@ def tradeoff(
         raise ValueError(f"methods={methods!r} names no method; pass {{name: method}}.")
     trials = Trials(source, x0, key, count("seeds", seeds, maximum=MAX_SEEDS))
     methods = five_methods(trials.training_set(sizes[-1])) if methods is None else methods
-    shape = (len(trials.words), len(methods), len(sizes), len(budgets))
+    shape = (len(trials.key_bits), len(methods), len(sizes), len(budgets))
     require_room(shape)
     plans = [
         [_planned(trials, key, method, size, budgets, unit) for method in methods.values()]

@@ -7,8 +7,8 @@ import numpy as np
 
 from ..base.trees import Sealed
 from ..engines.base import Job
-from ..engines.devices import Team
-from ..engines.pacing import Pace
+from ..engines.devices import Processes
+from ..engines.pacing import Slicer
 from ..methods.base import Method
 from ..problems.base import Problem
 from ..studies.monte_carlo import start_engine
@@ -25,7 +25,7 @@ class Clock:
     def __init__(
         self, problem: Problem, method: Method, start: Sealed, key: jax.Array, backend: str
     ):
-        self.job = Job(problem, method, start, key, 1, Team())
+        self.job = Job(problem, method, start, key, 1, Processes())
         self.engine = start_engine(self.job, backend)
         self.beginning = [np.array(array) for array in self.engine.snapshot()]
         self.no_probe = np.full(1, -1, np.int32)
@@ -38,7 +38,7 @@ class Clock:
         jax.block_until_ready(self.job.initial_states(self.job.own_seeds))
         return time.perf_counter() - began
 
-    def _replay(self, stops: np.ndarray, pace: Pace) -> np.ndarray:
+    def _replay(self, stops: np.ndarray, pace: Slicer) -> np.ndarray:
         self.engine.restore(self.beginning, 0)
         seconds = np.zeros(len(stops))
         for index, (first, stop) in enumerate(zip([0, *stops], stops, strict=False)):
@@ -50,7 +50,7 @@ class Clock:
 
     def seconds(self, stops: np.ndarray) -> np.ndarray:
         """The time from the start to each of these increasing steps."""
-        pace = Pace(int(stops[-1]), self.job.team, False)
+        pace = Slicer(int(stops[-1]), self.job.processes, False)
         spans = self._replay(stops, pace)
         for _ in range(_REPEATS if spans.sum() < _SHORT_SECONDS else 0):
             spans = np.minimum(spans, self._replay(stops, pace))

@@ -14,9 +14,9 @@ from ..base.trees import PyTree
 from ..core.loop import checked_method, checked_start, example_start
 from ..core.metrics import RUNNING_GRADIENT, Metrics, checked_steps, resolve_metrics
 from ..engines.base import Engine, Job
-from ..engines.devices import Team
+from ..engines.devices import Processes
 from ..engines.memory import require_memory
-from ..engines.pacing import Pace
+from ..engines.pacing import Slicer
 from ..engines.recording import record
 from ..methods.base import Method
 from ..problems.base import Problem
@@ -113,8 +113,8 @@ def _require_reachable(
 ) -> None:
     name, start = chosen.names[0], example_start(x0)
     if name in ("gap", "distance_sq", "grad_norm_sq"):
-        moving = state_outline(problem, method, x0).moving
-        require_resolved(tolerance, name, problem, method, start, moving)
+        parameters = state_outline(problem, method, x0).parameters
+        require_resolved(tolerance, name, problem, method, start, parameters)
     elif (least := _least_possible(problem, start, chosen)) is not None and tolerance < least:
         raise ValueError(
             f"tolerances has {tolerance:g}, which cannot be reached: no x has a {name} below "
@@ -123,10 +123,10 @@ def _require_reachable(
 
 
 def _first_passages(
-    engine: Engine, chosen: Metrics, tolerances: np.ndarray, at: np.ndarray, pace: Pace
+    engine: Engine, chosen: Metrics, tolerances: np.ndarray, at: np.ndarray, pace: Slicer
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The steps that meet each tolerance, who diverged, and each seed's least value."""
-    seeds, name = len(engine.words), chosen.names[0]
+    seeds, name = len(engine.key_bits), chosen.names[0]
     steps, least = np.full((seeds, len(tolerances)), np.inf), np.full(seeds, np.inf)
     diverged, no_probe = np.zeros(seeds, bool), np.full(seeds, -1, np.int32)
     for previous, stop in itertools.pairwise([0, *at.tolist()]):
@@ -183,11 +183,11 @@ def cost_to_reach(
     chosen = _one_metric(problem, example_start(x0), metric)
     _require_reachable(tolerances[-1], problem, method, x0, chosen)
 
-    job = Job(problem, method, start, key, seeds, Team())
+    job = Job(problem, method, start, key, seeds, Processes())
     needed = seeds * (2 * job.state_bytes + 64 * len(tolerances))
     require_memory(needed, f"seeds={seeds:,}", "use fewer")
     engine = start_engine(job, backend)
-    with contextlib.closing(Pace(steps, Team(), progress)) as pace:
+    with contextlib.closing(Slicer(steps, Processes(), progress)) as pace:
         met, diverged, least = _first_passages(
             engine, chosen, tolerances, np.union1d(at, [steps]), pace
         )

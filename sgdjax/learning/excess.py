@@ -79,9 +79,9 @@ def _measure(
     trials: Trials, method: Any, examples: int, tolerances: np.ndarray, steps: int
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """For every seed: the risk of the optimum, those of the stopped runs, and who got there."""
-    seeds, first = len(trials.words), trials.training_set(examples)
+    seeds, first = len(trials.key_bits), trials.training_set(examples)
     method, at = method_for(first, method), checking_steps(steps).astype(np.int32)
-    require_resolved(tolerances[-1], "gap", first, method, trials.example_start, trials.moving)
+    require_resolved(tolerances[-1], "gap", first, method, trials.example_start, trials.parameters)
     optimal, stopped = np.zeros(seeds), np.zeros((seeds, len(tolerances)))
     reached = np.zeros_like(stopped, bool)
     for chunk in trials.chunks(examples, len(tolerances)):

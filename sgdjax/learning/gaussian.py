@@ -48,8 +48,8 @@ def _mean_curvature(variance: float) -> float:
 
 def _normal(key: jax.Array, shape: tuple[int, int]) -> jax.Array:
     """The same draws whatever the x64 flag. Unrolled, it compiles faster than JAX's own."""
-    words = hashing.key_words(key)
-    bits = hashing.threefry((words[0], words[1]), *jnp.indices(shape, jnp.uint32))[0]
+    key_bits = hashing.bits_of_key(key)
+    bits = hashing.threefry((key_bits[0], key_bits[1]), *jnp.indices(shape, jnp.uint32))[0]
     return 2**0.5 * jax.lax.erf_inv(((bits >> 9).astype(jnp.float32) + 0.5) / 2**22 - 1)
 
 

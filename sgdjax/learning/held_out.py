@@ -75,7 +75,7 @@ def _outline(problem: Linear | FiniteSum) -> dict[str, Any]:
 @jax.jit(static_argnames=("examples", "length"))
 def _distinct_rows(key: jax.Array, examples: int, length: int) -> jax.Array:
     slots = jnp.arange(examples)
-    return WithoutReplacement().rows_in(hashing.key_words(key), jnp.int32(0), slots, length)
+    return WithoutReplacement().rows_in(hashing.bits_of_key(key), jnp.int32(0), slots, length)
 
 
 class HeldOut(Source):

@@ -64,9 +64,9 @@ class Stream(Source, Problem):
     def begin(self, x0: PyTree | None, key: jax.Array) -> tuple[PyTree, Any]:
         return self.template.begin(x0, key)
 
-    def within(self, context: Any) -> Self:
+    def for_run(self, context: Any) -> Self:
         bound = copy.copy(self)
-        vars(bound).update(template=self.template.within(context), context=context)
+        vars(bound).update(template=self.template.for_run(context), context=context)
         return bound
 
     def for_step(self, batch: Batch) -> tuple[Problem, Batch]:
@@ -77,10 +77,10 @@ class Stream(Source, Problem):
             )
         size = len(batch.rows)
         # The step's own key is left to a loss that needs one.
-        key = hashing.derived_key(hashing.key_words(batch.key), 0, hashing.START)
-        fresh = self._fresh(key, size).within(self.context)
+        key = hashing.derived_key(hashing.bits_of_key(batch.key), 0, hashing.START)
+        fresh = self._fresh(key, size).for_run(self.context)
         rows = jnp.arange(size, dtype=jnp.int32)
-        return fresh, Batch(batch.step, batch.words, rows, batch.sampler, size)
+        return fresh, Batch(batch.step, batch.key_bits, rows, batch.sampler, size)
 
     def loss_on(self, x: PyTree, examples: Examples | None) -> jax.Array:
         return self.expected_risk(x)
@@ -118,7 +118,7 @@ class Population(Stream):
             raise TypeError(f"draw={draw!r} is not a function; pass draw(key, examples).")
         if bayes_risk is not None and not np.isfinite(bayes_risk):
             raise ValueError(f"bayes_risk={bayes_risk} is not finite; leave it out if unknown.")
-        key = hashing.as_key(hashing.key_words(key))
+        key = hashing.as_key(hashing.bits_of_key(key))
         self.draw, self.bayes_risk = draw, None if bayes_risk is None else float(bayes_risk)
         outline = jax.eval_shape(lambda key: _drawn_by(draw, key, 2), key)
         size = checked_size("test_examples", test_examples, outline)

@@ -49,7 +49,7 @@ class Source(Module):
 
     def sample(self, examples: int, *, key: jax.Array) -> Problem:
         """One training set of this many examples, as an ordinary problem."""
-        return self._draw(hashing.as_key(hashing.key_words(key)), self._checked_size(examples))
+        return self._draw(hashing.as_key(hashing.bits_of_key(key)), self._checked_size(examples))
 
     def redrawn(self, examples: int) -> Problem:
         """A problem in which every run, so every seed of a study, draws its own training set.
@@ -127,13 +127,13 @@ class Redrawn(Problem):
 
     def begin(self, x0: PyTree | None, key: jax.Array) -> tuple[PyTree, Any]:
         drawn = self.source.sample(self.examples, key=key)
-        moving, context = drawn.begin(x0, key)
-        drawn = jax.tree.map(jnp.asarray, drawn.within(context))
+        parameters, context = drawn.begin(x0, key)
+        drawn = jax.tree.map(jnp.asarray, drawn.for_run(context))
         if isinstance(context, Frozen) and jax.tree.leaves(context.open()):
-            return moving, _FrozenAndDrawn(context, drawn)
-        return moving, drawn
+            return parameters, _FrozenAndDrawn(context, drawn)
+        return parameters, drawn
 
-    def within(self, context: Any) -> Problem:
+    def for_run(self, context: Any) -> Problem:
         return context.drawn if isinstance(context, _FrozenAndDrawn) else context
 
     def loss_on(self, x: PyTree, examples: Examples | None) -> NoReturn:

@@ -44,8 +44,8 @@ def _seed_keys(key: jax.Array, seeds: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Each seed's key, and the key with which `redrawn` would draw its training set."""
 
     def one(seed: jax.Array) -> tuple[jax.Array, jax.Array]:
-        words = hashing.key_words(jax.random.fold_in(key, seed))
-        return words, hashing.key_words(hashing.derived_key(words, 0, hashing.START))
+        key_bits = hashing.bits_of_key(jax.random.fold_in(key, seed))
+        return key_bits, hashing.bits_of_key(hashing.derived_key(key_bits, 0, hashing.START))
 
     return jax.vmap(one)(seeds)
 
@@ -56,30 +56,30 @@ class Runs(eqx.Module):
     redrawn: Problem
     problems: Problem  # the training sets, stacked
     start: Sealed
-    words: Any
+    key_bits: Any
 
     def begin(self, method: Method) -> State:
         """The states of a study of `redrawn`, whose contexts are the training sets."""
 
-        def one(problem: Problem, words: jax.Array) -> State:
-            state = initial_state(problem, method, self.start, words)
-            return dataclasses.replace(state, context=problem.within(state.context))
+        def one(problem: Problem, key_bits: jax.Array) -> State:
+            state = initial_state(problem, method, self.start, key_bits)
+            return dataclasses.replace(state, context=problem.for_run(state.context))
 
-        return jax.vmap(one, out_axes=SEED_AXES)(self.problems, self.words)
+        return jax.vmap(one, out_axes=SEED_AXES)(self.problems, self.key_bits)
 
     def advance(self, method: Method, state: State, stop: jax.Array) -> State:
         return advance_seeds(self.redrawn, method, state, None, None, stop)[0]
 
 
 def _excess(state: State, references: PyTree) -> jax.Array:
-    def one(problem: Problem, moving: PyTree, reference: PyTree) -> jax.Array:
-        return problem.excess(moving, trees.cast_like(reference, moving))
+    def one(problem: Problem, parameters: PyTree, reference: PyTree) -> jax.Array:
+        return problem.excess(parameters, trees.cast_like(reference, parameters))
 
-    return jax.vmap(one)(state.context, state.moving, references)
+    return jax.vmap(one)(state.context, state.parameters, references)
 
 
 def _is_at_rest(state: State, anchor: PyTree) -> jax.Array:
-    values = jax.vmap(lambda problem, x: problem.value(x))(state.context, state.moving)
+    values = jax.vmap(lambda problem, x: problem.value(x))(state.context, state.parameters)
     least = _AT_REST * jnp.finfo(values.dtype).eps * jnp.abs(values)
     # The first anchor is the start, from which a warm-up may not have moved yet.
     return ~jnp.any(jnp.abs(_excess(state, anchor)) > least) & (state.step > 2**_FIRST_POWER)
@@ -96,14 +96,14 @@ def stopped_within(
     def check(carry: Any) -> Any:
         index, state, kept, met, _ = carry
         state = runs.advance(method, state, at[index])
-        kept = jax.vmap(jax.vmap(trees.select, (0, 0, None)))(met, kept, state.moving)
+        kept = jax.vmap(jax.vmap(trees.select, (0, 0, None)))(met, kept, state.parameters)
         gaps = _excess(state, minimisers)
         met |= gaps[:, None] <= tolerances
         is_open = jnp.any(~met.all(axis=1) & ~jnp.isnan(gaps)) & (index + 1 < len(at))
         return index + 1, state, kept, met, is_open
 
-    met = jnp.zeros((len(runs.words), len(tolerances)), bool)
-    first = (0, state, jax.tree.map(repeated, state.moving), met, True)
+    met = jnp.zeros((len(runs.key_bits), len(tolerances)), bool)
+    first = (0, state, jax.tree.map(repeated, state.parameters), met, True)
     return jax.lax.while_loop(lambda carry: carry[-1], check, first)[2:4]
 
 
@@ -114,7 +114,7 @@ def iterates_at(runs: Runs, method: Method, stops: jax.Array) -> PyTree:
 
     def stochastic(state: State, stop: jax.Array) -> tuple[State, PyTree]:
         state = runs.advance(method, state, stop)
-        return state, state.moving
+        return state, state.parameters
 
     def until_rest(carry: Any, stop: jax.Array) -> tuple[Any, PyTree]:
         def leg(carry: Any) -> Any:
@@ -126,13 +126,13 @@ def iterates_at(runs: Runs, method: Method, stops: jax.Array) -> PyTree:
             )
             is_due = state.step == due
             at_rest = jax.lax.cond(is_due, _is_at_rest, lambda *_: jnp.array(False), state, anchor)
-            return state, trees.select(is_due, state.moving, anchor), at_rest
+            return state, trees.select(is_due, state.parameters, anchor), at_rest
 
         carry = jax.lax.while_loop(lambda now: (now[0].step < stop) & ~now[2], leg, carry)
-        return carry, carry[0].moving
+        return carry, carry[0].parameters
 
     if method.sampler is None:
-        found = jax.lax.scan(until_rest, (state, state.moving, jnp.array(False)), stops)[1]
+        found = jax.lax.scan(until_rest, (state, state.parameters, jnp.array(False)), stops)[1]
     else:
         found = jax.lax.scan(stochastic, state, stops)[1]
     return jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), found)
@@ -141,20 +141,20 @@ def iterates_at(runs: Runs, method: Method, stops: jax.Array) -> PyTree:
 @safe_jit()
 def _starts(runs: Runs) -> tuple[PyTree, Any]:
     begin = jax.vmap(initial_state, (0, None, None, 0), SEED_AXES)
-    state = begin(runs.problems, GD(0.0), runs.start, runs.words)
-    return state.moving, state.context
+    state = begin(runs.problems, GD(0.0), runs.start, runs.key_bits)
+    return state.parameters, state.context
 
 
 @safe_jit()
-def _risks(source: Source, moving: PyTree, contexts: Any) -> jax.Array:
-    points = len(jax.tree.leaves(moving)[0][0])
+def _risks(source: Source, parameters: PyTree, contexts: Any) -> jax.Array:
+    points = len(jax.tree.leaves(parameters)[0][0])
     together = min(max(_CHUNK_BYTES // (16 * source.template.floats_per_pass), 1), points)
 
     def of_seed(own: tuple[PyTree, Any]) -> jax.Array:
         risk = lambda x: source.expected_risk(assembled(x, own[1]))  # noqa: E731
         return jax.lax.map(risk, own[0], batch_size=together)
 
-    return jax.lax.map(of_seed, (moving, contexts))
+    return jax.lax.map(of_seed, (parameters, contexts))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -182,8 +182,8 @@ class Chunk:
                     f"examples is needed, but {error}"
                 ) from None
             with float64_on_host():
-                moving = problem.split(best.x)[0] if isinstance(problem, FiniteSum) else best.x
-                found.append(jax.device_get(moving))
+                parameters = problem.split(best.x)[0] if isinstance(problem, FiniteSum) else best.x
+                found.append(jax.device_get(parameters))
         return jax.tree.map(lambda *leaves: np.stack(leaves), *found)
 
 
@@ -191,34 +191,36 @@ class Trials:
     """Seed i trains on the set, and takes the path, that it has in a study of `redrawn`."""
 
     def __init__(self, source: Source, x0: PyTree | None, key: jax.Array, seeds: int):
-        hashing.key_words(key)
+        hashing.bits_of_key(key)
         self.source, self.start = source, checked_start(x0)
-        self.words, self.data_words = jax.device_get(_seed_keys(key, np.arange(seeds, dtype="u4")))
+        self.key_bits, self.data_bits = jax.device_get(
+            _seed_keys(key, np.arange(seeds, dtype="u4"))
+        )
         self.example_start = example_start(x0)
-        self.moving = source.template.begin(self.example_start, key)[0]
+        self.parameters = source.template.begin(self.example_start, key)[0]
         with float64_on_host():
             self.precise = jax.device_put(in_float64(source))
 
     def training_set(self, examples: int, seed: int = 0) -> Problem:
-        return self.source.sample(examples, key=self.data_words[seed])
+        return self.source.sample(examples, key=self.data_bits[seed])
 
     def chunks(self, examples: int, points: int) -> Iterator[Chunk]:
-        first, seeds = self.training_set(examples), len(self.words)
+        first, seeds = self.training_set(examples), len(self.key_bits)
         each = bytes_of(first) + 32 * first.floats_per_pass
-        each += (points + 4) * 8 * bytes_of(self.moving)
+        each += (points + 4) * 8 * bytes_of(self.parameters)
         # Sparse sets differ in their number of entries, so they do not stack.
         is_sparse = isinstance(getattr(first, "rows", None), SparseRows)
         parts = -(-seeds // (1 if is_sparse else max(_CHUNK_BYTES // each, 1)))
         for own in chunked(np.arange(seeds), -(-seeds // parts)):
             problems = [self.training_set(examples, seed) for seed in own]
             stacked = jax.device_put(jax.tree.map(lambda *leaves: np.stack(leaves), *problems))
-            runs = Runs(self.source.redrawn(examples), stacked, self.start, self.words[own])
+            runs = Runs(self.source.redrawn(examples), stacked, self.start, self.key_bits[own])
             yield Chunk(own, problems, runs, *jax.device_get(_starts(runs)))
 
-    def risks(self, chunk: Chunk, moving: PyTree) -> np.ndarray:
+    def risks(self, chunk: Chunk, parameters: PyTree) -> np.ndarray:
         """The expected risks of seeds × points iterates; infinite where one has diverged."""
         with float64_on_host():
-            risks = np.asarray(_risks(self.precise, *in_float64((moving, chunk.contexts))))
+            risks = np.asarray(_risks(self.precise, *in_float64((parameters, chunk.contexts))))
         return np.where(np.isnan(risks), np.inf, risks)
 
     def optimal_risks(self, chunk: Chunk, minimisers: PyTree) -> np.ndarray:

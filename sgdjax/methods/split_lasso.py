@@ -1,4 +1,4 @@
-"""The two update rules of Bottou's Table 1 that are not plain SGD on a loss."""
+"""The lasso of Bottou's Table 1, with x split into two nonnegative halves."""
 
 from typing import Any
 
@@ -9,9 +9,8 @@ from ..base import trees
 from ..base.settings import at_step
 from ..base.trees import PyTree
 from ..problems.base import Problem
-from ..problems.kmeans import KMeans
-from ..sampling import Batch, Sampler
-from .base import Method, SteppedMethod, as_sampler
+from ..sampling import Batch
+from .base import SteppedMethod
 
 
 class SplitLasso(SteppedMethod):
@@ -39,37 +38,3 @@ class SplitLasso(SteppedMethod):
 
         positive, negative = moved(halves[0], 1), moved(halves[1], -1)
         return trees.subtract(positive, negative), (positive, negative)
-
-
-class OnlineKMeans(Method):
-    """MacQueen's rule for `KMeans`: the nearest centre k moves by (a - x_k)/n_k towards a row.
-
-    n_k counts the rows that centre k has won, so there is no gain to tune and a centre's first
-    row replaces its start. A batch is assigned all at once.
-    """
-
-    sampler: Sampler
-
-    def __init__(self, *, sampler: Sampler | None = None):
-        self.sampler = as_sampler(sampler)
-
-    def __repr__(self) -> str:
-        return f"OnlineKMeans(sampler={self.sampler!r})"
-
-    def validate(self, problem: Problem) -> None:
-        super().validate(problem)
-        if not isinstance(problem, KMeans) or self.sampler.grows:
-            raise ValueError(
-                f"OnlineKMeans got {problem!r} and {self.sampler!r}; it needs a "
-                "KMeans(features, clusters) problem and a fixed batch size."
-            )
-
-    def init(self, problem: Problem, x: jax.Array) -> jax.Array:
-        return jnp.zeros(len(x), jnp.uint32)
-
-    def update(self, problem: Any, x: jax.Array, counts: Any, batch: Batch) -> tuple[Any, Any]:
-        points = problem.points[batch.rows]
-        wins = problem.nearest(x, points)[:, None] == jnp.arange(len(x))
-        counts = counts + wins.sum(axis=0, dtype=counts.dtype)
-        pull = jnp.sum(wins[:, :, None] * (points[:, None] - x), axis=0)
-        return x + pull / jnp.maximum(counts, 1)[:, None].astype(x.dtype), counts

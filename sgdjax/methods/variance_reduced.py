@@ -121,7 +121,7 @@ class SVRG(_VarianceReduced):
     ) -> tuple[PyTree, _Anchor]:
         here, there = (problem.batch_loss_gradient(point, batch) for point in (x, anchor.x))
         gradient = trees.add_scaled(anchor.loss_gradient, 1, trees.subtract(here, there))
-        coin = hashing.key_words(batch.key)[0].astype(jnp.float32)
+        coin = hashing.bits_of_key(batch.key)[0].astype(jnp.float32)
         is_due = coin <= jnp.asarray(self.probability(problem), jnp.float32) * 2.0**32
         anchor = _Anchor(
             trees.select(is_due, x, anchor.x), _refreshed(is_due, problem, x, anchor.loss_gradient)
@@ -129,7 +129,7 @@ class SVRG(_VarianceReduced):
         return self._descend(problem, x, gradient, batch), anchor
 
 
-class _Table(NamedTuple):
+class _Memory(NamedTuple):
     entries: PyTree
     mean: PyTree
     lost: PyTree
@@ -161,15 +161,15 @@ class SAGA(_VarianceReduced):
             return problem.rows.combine(entries, rows)
         return jax.tree.map(lambda leaf: leaf.sum(axis=0), entries)
 
-    def init(self, problem: Problem, x: PyTree) -> _Table:
+    def init(self, problem: Problem, x: PyTree) -> _Memory:
         entries = self._entries(problem, x, None)
         mean = trees.scale(1 / problem.num_examples, self._total(problem, entries, None))
         rows = jnp.zeros(self.sampler.batch_size, jnp.int32)
         unwritten = (rows, jax.tree.map(lambda leaf: leaf[rows], entries))
-        return _Table(entries, mean, trees.zeros_like(mean), unwritten)
+        return _Memory(entries, mean, trees.zeros_like(mean), unwritten)
 
     def update(
-        self, problem: Problem, x: PyTree, table: _Table, batch: Batch
+        self, problem: Problem, x: PyTree, table: _Memory, batch: Batch
     ) -> tuple[PyTree, Any]:
         assert batch.rows is not None
         last_rows, last = table.unwritten
@@ -187,5 +187,5 @@ class SAGA(_VarianceReduced):
         )
         mean = trees.add_scaled(table.mean, 1, shift)
         lost = trees.subtract(shift, trees.subtract(mean, table.mean))
-        table = _Table(entries, mean, lost, (rows, fresh))
+        table = _Memory(entries, mean, lost, (rows, fresh))
         return self._descend(problem, x, gradient, batch), table

@@ -21,9 +21,9 @@ class Frozen(trees.Sealed):
     """A run's context when it is the part of x that methods do not move."""
 
 
-def assembled(moving: PyTree, context: Any) -> PyTree:
+def assembled(parameters: PyTree, context: Any) -> PyTree:
     """The x that users see."""
-    return eqx.combine(moving, context.open()) if isinstance(context, Frozen) else moving
+    return eqx.combine(parameters, context.open()) if isinstance(context, Frozen) else parameters
 
 
 class Problem(Module):
@@ -53,7 +53,7 @@ class Problem(Module):
     def loss_gradient_on(self, x: PyTree, examples: Examples | None) -> PyTree:
         return jax.grad(self.loss_on)(x, examples)
 
-    def within(self, context: Any) -> "Problem":
+    def for_run(self, context: Any) -> "Problem":
         """This problem as one run sees it."""
         return self
 

@@ -148,20 +148,20 @@ class FiniteSum(Problem):
         """The trainable arrays and the rest. Within a run, x holds the former already."""
         if self.frozen is not None:
             return x, self.frozen.open()
-        moving, frozen = eqx.partition(as_parameters(x), self.trainable.open())
-        moving, other = eqx.partition(moving, eqx.is_inexact_array)
-        return moving, eqx.combine(frozen, other)
+        parameters, frozen = eqx.partition(as_parameters(x), self.trainable.open())
+        parameters, other = eqx.partition(parameters, eqx.is_inexact_array)
+        return parameters, eqx.combine(frozen, other)
 
     def begin(self, x0: PyTree | None, key: jax.Array) -> tuple[PyTree, Sealed]:
         known = self.minimiser.open()
         if x0 is None and known is None:
             raise ValueError("x0=None, but a FiniteSum does not know the shape of x; pass x0.")
-        moving, frozen = self.split(known if x0 is None else x0)
-        if not jax.tree.leaves(moving):
+        parameters, frozen = self.split(known if x0 is None else x0)
+        if not jax.tree.leaves(parameters):
             raise ValueError("x0 has no trainable float array; check x0 and `trainable`.")
-        return trees.zeros_like(moving) if x0 is None else moving, Frozen(frozen)
+        return trees.zeros_like(parameters) if x0 is None else parameters, Frozen(frozen)
 
-    def within(self, context: Sealed) -> Self:
+    def for_run(self, context: Sealed) -> Self:
         bound = copy.copy(self)
         vars(bound).update(frozen=context)
         return bound
@@ -202,5 +202,5 @@ class FiniteSum(Problem):
         return jnp.mean(jax.lax.map(jax.checkpoint(one), rows, batch_size=_BLOCK))
 
     def loss_gradient_on(self, x: PyTree, examples: Examples | None) -> PyTree:
-        moving, frozen = self.split(x)
-        return jax.grad(self.within(Sealed(frozen)).loss_on)(moving, examples)
+        parameters, frozen = self.split(x)
+        return jax.grad(self.for_run(Sealed(frozen)).loss_on)(parameters, examples)

@@ -15,7 +15,7 @@ from .facts import NoOptimum, Optimum
 from .finite_sum import FiniteSum
 from .host import HostLinear, on_host
 from .linear import Linear
-from .solver import solve
+from .solver import minimise
 
 
 def in_float64(tree: PyTree) -> PyTree:
@@ -28,7 +28,7 @@ def linear_optimum(host: HostLinear) -> Optimum:
     cache = notes(host)
     if "optimum" not in cache:
         try:
-            cache["optimum"] = solve(host)
+            cache["optimum"] = minimise(host)
         except NoOptimum as error:
             cache["optimum"] = str(error)
     if isinstance(cache["optimum"], str):
@@ -51,9 +51,9 @@ def _finite_sum_optimum(problem: FiniteSum, x0: PyTree | None) -> Optimum:
     if stated is None and x0 is None:
         raise NoOptimum("a FiniteSum does not know the shape of x; call optimum(problem, x0).")
     with float64_on_host():
-        moving, frozen = problem.split(in_float64(x0 if stated is None else stated))
-        exact = jax.device_put(in_float64(problem.within(Sealed(frozen))))
-        flat, unravel = ravel_pytree(moving)
+        parameters, frozen = problem.split(in_float64(x0 if stated is None else stated))
+        exact = jax.device_put(in_float64(problem.for_run(Sealed(frozen))))
+        flat, unravel = ravel_pytree(parameters)
 
         def evaluate(flat: Any) -> tuple[float, np.ndarray]:
             value, gradient = _value_and_gradient(exact, unravel(flat))
@@ -105,7 +105,7 @@ def traced_minimiser(problem: Linear) -> jax.Array:
 
     def on_the_host(concrete: Linear) -> np.ndarray:
         try:
-            return solve(HostLinear(concrete)).x.astype(dtype)
+            return minimise(HostLinear(concrete)).x.astype(dtype)
         except NoOptimum:
             return np.full(shape, np.nan, dtype)
 

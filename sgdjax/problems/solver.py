@@ -180,7 +180,7 @@ def _refuse_separable(host: HostLinear, value: float) -> None:
         )
 
 
-def _solve(host: HostLinear) -> Optimum:
+def _minimise(host: HostLinear) -> Optimum:
     x = np.zeros(host.shape)
     start = host.value(x)
     if start == 0:
@@ -205,9 +205,9 @@ def _solve(host: HostLinear) -> Optimum:
     return best
 
 
-def solve(host: HostLinear) -> Optimum:
+def minimise(host: HostLinear) -> Optimum:
     compact, kept = host.compact()
-    best, x = _solve(compact), np.zeros(host.shape)
+    best, x = _minimise(compact), np.zeros(host.shape)
     x[kept] = best.x
     if isinstance(host.loss, SoftmaxLoss):
         # Shifting all classes alike changes no loss. Runs from zero keep a sum of zero.

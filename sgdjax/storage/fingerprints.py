@@ -71,8 +71,8 @@ def _program(function: Callable[..., Any], *arguments: Any) -> str:
     return _digest(_program_parts(jax.make_jaxpr(function)(*arguments)))
 
 
-def _first_step(problem: Problem, method: Method, start: Sealed, words: Any) -> loop.State:
-    return loop.step(problem, method, loop.initial_state(problem, method, start, words))
+def _first_step(problem: Problem, method: Method, start: Sealed, key_bits: Any) -> loop.State:
+    return loop.step(problem, method, loop.initial_state(problem, method, start, key_bits))
 
 
 def state_outline(problem: Problem, method: Method, x0: Any) -> loop.State:
@@ -95,7 +95,7 @@ def metrics_fingerprint(problem: Problem, method: Method, x0: Any, metrics: Metr
     """A hash of the user's own metrics, and of the arrays that they hold or close over."""
     own = Metrics(tuple(metrics.functions.open()), metrics.functions, None)
     state = state_outline(problem, method, x0)
-    program = _program(Metrics.__call__, own, problem, state.moving, state.context)
+    program = _program(Metrics.__call__, own, problem, state.parameters, state.context)
     return _digest([program, *jax.tree.leaves(own)])
 
 

@@ -10,8 +10,9 @@ from ..engines.base import Engine
 from ..engines.records import Records
 from ..storage.archive import PathLike, Unusable, reading, writable_path
 from ..storage.fingerprints import differences, metrics_fingerprint
-from .saving import packed, unpacked
-from .study import Setup, Study, study_settings
+from .saving import unpacked
+from .setup import Setup, study_settings
+from .study import Study
 
 _INTERVAL_SECONDS = 3.0
 # A large state is written less often, so that writing takes at most this share of the time.
@@ -100,7 +101,7 @@ class Checkpoint:
 
     def write(self, so_far: Study, records: Records, step: int) -> None:
         began, done = time.monotonic(), records.filled
-        archive = packed(so_far, self.settings | {"steps": step})
+        archive = so_far._archive(self.settings | {"steps": step})
         probed = records.values[RUNNING_GRADIENT][:, :done] if self.has_probes and done else None
         parts = (self.engine.snapshot(), records.finite[:, :done], probed)
         archive.header["checkpoint"] = {

@@ -14,7 +14,7 @@ from ..problems.constants import constants
 from ..problems.learners import LeastSquares, Logistic
 from ..theory.dynamics import Dynamics, HypothesesNotMet, require
 from ..theory.exact.model import local_model
-from ..theory.exact.moments import solve
+from ..theory.exact.moments import expectations
 from .replay import replay
 from .statistics import hall_interval
 from .study import Study
@@ -99,7 +99,7 @@ def control_variate(study: Study) -> Controlled:
     gaps = study["gap"]
     with jax.enable_x64(setup.x64):
         model = _model_problem(problem)
-        expected = solve(model, setup.method, setup.x0, study.steps)[0].mean("gap")
+        expected = expectations(model, setup.method, setup.x0, study.steps)[0].mean("gap")
     beside = replay(study, "gap", problem=model)
     adjusted = _adjusted(gaps, beside["gap"] - expected)
     varies = np.ptp(adjusted, axis=0) > 0

@@ -18,18 +18,19 @@ from ..base.trees import PyTree
 from ..core.loop import checked_method, checked_start, example_start, run
 from ..core.metrics import RUNNING_GRADIENT, Metrics, checked_steps, probe_step, resolve_metrics
 from ..engines.base import Engine, Job
-from ..engines.devices import BY_SEED, Devices, Team, checked_devices, over_seeds, seed_mesh
+from ..engines.devices import BY_SEED, Devices, Processes, checked_devices, over_seeds, seed_mesh
 from ..engines.fused import FusedEngine
 from ..engines.general import GeneralEngine
 from ..engines.memory import require_memory
-from ..engines.pacing import Pace
+from ..engines.pacing import Slicer
 from ..engines.recording import is_finite, record
 from ..engines.records import Records, with_divergence
 from ..kernels.choice import NoKernel, pick_kernel
 from ..problems.base import Frozen, Problem
 from ..storage.archive import PathLike
 from .checkpoint import Checkpoint
-from .study import Setup, Study
+from .setup import Setup
+from .study import Study
 
 MAX_SEEDS = 10**7
 
@@ -46,7 +47,7 @@ def start_engine(job: Job, backend: str) -> Engine:
     if backend != "general":
         try:
             kernel = pick_kernel(
-                job.problem, job.method, job.team.own_devices, insist=backend == "fused"
+                job.problem, job.method, job.processes.own_devices, insist=backend == "fused"
             )
         except NoKernel as reason:
             if backend == "fused":
@@ -70,33 +71,42 @@ def _traced_study(
     padded = jnp.arange(-(-seeds // shares) * shares, dtype=jnp.uint32)
     result = over_seeds(jax.vmap(one), mesh, BY_SEED, BY_SEED)(padded)
     result = jax.tree.map(lambda leaf: leaf[:seeds], result)
-    finite = jnp.ones((seeds, len(at) + 1), bool).at[:, -1].set(is_finite(jnp, result.state.moving))
+    finite = (
+        jnp.ones((seeds, len(at) + 1), bool).at[:, -1].set(is_finite(jnp, result.state.parameters))
+    )
     values, diverged_at = with_divergence(jnp, dict(result.values), finite, at, setup.steps)
     frozen = result.state.context if isinstance(result.state.context, Frozen) else None
     kept = None if is_traced((setup.problem, setup.method, setup.x0)) else setup
     return Study(
-        values, result.state.moving, frozen, diverged_at, key, tuple(at.tolist()), "general", kept
+        values,
+        result.state.parameters,
+        frozen,
+        diverged_at,
+        key,
+        tuple(at.tolist()),
+        "general",
+        kept,
     )
 
 
 def _study_so_far(
     setup: Setup, job: Job, engine: Engine, names: tuple[str, ...], records: Records, step: int
 ) -> Study:
-    moving, frozen = engine.outcome()
-    values, diverged_at, at = records.outcome(names, is_finite(np, moving), step)
+    parameters, frozen = engine.outcome()
+    values, diverged_at, at = records.outcome(names, is_finite(np, parameters), step)
     recorded = tuple(at.tolist())
-    return Study(values, moving, frozen, diverged_at, job.key, recorded, engine.name, setup)
+    return Study(values, parameters, frozen, diverged_at, job.key, recorded, engine.name, setup)
 
 
 def _drive(
-    job: Job, engine: Engine, metrics: Metrics, records: Records, pace: Pace, step: int
+    job: Job, engine: Engine, metrics: Metrics, records: Records, slicer: Slicer, step: int
 ) -> Iterator[int]:
     """Run on from `step`, pausing wherever the state may be saved."""
-    never = np.full(len(engine.words), -1, np.int32)
-    edges = [0, *records.at.tolist(), pace.total][records.filled :]
+    never = np.full(len(engine.key_bits), -1, np.int32)
+    edges = [0, *records.at.tolist(), slicer.total][records.filled :]
     for previous, stop in itertools.pairwise(edges):
-        probes = probe_step(np, engine.words, previous, stop) if job.with_probes else never
-        for start, end in pace.slices(max(previous, step), stop):
+        probes = probe_step(np, engine.key_bits, previous, stop) if job.with_probes else never
+        for start, end in slicer.slices(max(previous, step), stop):
             engine.advance(start, end, probes)
             if end < stop:
                 yield end
@@ -106,12 +116,12 @@ def _drive(
 
 
 def _write(checkpoint: Checkpoint, so_far: Study, records: Records, step: int) -> None:
-    team = checkpoint.engine.job.team
-    if team.is_writer:
+    processes = checkpoint.engine.job.processes
+    if processes.is_writer:
         checkpoint.write(so_far, records, step)
     else:
         checkpoint.engine.snapshot()  # hands this process's seeds to the writer
-    team.largest(0)  # nobody goes on, and perhaps reads the file, before it is complete
+    processes.largest(0)  # nobody goes on, and perhaps reads the file, before it is complete
 
 
 def monte_carlo(
@@ -152,7 +162,7 @@ def monte_carlo(
     seeds = count("seeds", seeds, maximum=MAX_SEEDS)
     if backend not in ("auto", "general", "fused"):
         raise ValueError(f"backend={backend!r} is unknown; use 'auto', 'general' or 'fused'.")
-    words, devices = hashing.key_words(key), checked_devices(devices)
+    key_bits, devices = hashing.bits_of_key(key), checked_devices(devices)
     setup = Setup(problem, method, x0, steps, progress=progress)
     if is_tracing():
         if backend == "fused":
@@ -161,11 +171,13 @@ def monte_carlo(
             raise ValueError("checkpoint cannot be written under jit, vmap or grad; leave it out.")
         return _traced_study(setup, key, seeds, at, metrics, devices)
 
-    team = Team.of(devices)
-    setup = dataclasses.replace(setup, is_writer=team.is_writer)
-    asked = [*np.asarray(words), steps, seeds, len(at), at.sum(), checkpoint is None]
-    team.require_same("key, steps, at, seeds or checkpoint", asked, "make the same call in each")
-    job = Job(problem, method, checked_start(x0), key, seeds, team)
+    processes = Processes.of(devices)
+    setup = dataclasses.replace(setup, is_writer=processes.is_writer)
+    asked = [*np.asarray(key_bits), steps, seeds, len(at), at.sum(), checkpoint is None]
+    processes.require_same(
+        "key, steps, at, seeds or checkpoint", asked, "make the same call in each"
+    )
+    job = Job(problem, method, checked_start(x0), key, seeds, processes)
     _require_memory(job, len(at))
     chosen = resolve_metrics(problem, example_start(x0), metrics)
     _require_memory(job, len(at) * len(chosen.names))
@@ -175,13 +187,13 @@ def monte_carlo(
     kept = None if checkpoint is None else Checkpoint(checkpoint, setup, key, seeds, chosen, engine)
     if kept is not None:
         exists = kept.path.exists()
-        team.require_same("whether the checkpoint exists", exists, "put it on a shared disk")
+        processes.require_same("whether the checkpoint exists", exists, "put it on a shared disk")
         if exists:
             records, reached = kept.resume(at, is_default_at)
-        team.require_same("the checkpoint's step", reached, "put it on a shared disk")
-    with contextlib.closing(Pace(steps, team, progress, engine.turns)) as pace:
-        for step in _drive(job, engine, chosen, records, pace, reached):
-            if kept is not None and team.largest(team.is_writer and kept.is_due):
+        processes.require_same("the checkpoint's step", reached, "put it on a shared disk")
+    with contextlib.closing(Slicer(steps, processes, progress, engine.turns)) as slicer:
+        for step in _drive(job, engine, chosen, records, slicer, reached):
+            if kept is not None and processes.largest(processes.is_writer and kept.is_due):
                 _write(kept, so_far(records, step), records, step)
     if kept is not None:
         _write(kept, so_far(records, steps), records, steps)

@@ -1,43 +1,29 @@
-"""Turning a study into an archive and back."""
+"""Reading a saved study, and attaching it to what it ran."""
 
 import dataclasses
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from ..base.trees import PyTree
 from ..core.loop import checked_method
 from ..problems.base import Frozen, Problem
 from ..storage.archive import Archive, PathLike, reading
 from ..storage.fingerprints import differences, state_outline, versions
-from .study import Saved, Setup, Study
-
-
-def packed(study: Study, settings: dict[str, Any]) -> Archive:
-    archive = Archive()
-    archive.header = {
-        "settings": settings,
-        "resumed_from": study.resumed_from,
-        "steps": archive.put("steps", study.steps.astype(np.int64)),
-        "gradient_counts": archive.put("counts", study._known_counts()),
-        "metrics": [[name, archive.put("metrics", study[name])] for name in study.values],
-        "diverged_at": archive.put("diverged_at", np.asarray(study.diverged_at, np.int64)),
-        "x": archive.put("x", study.x),
-    }
-    return archive
+from .setup import Saved, Setup
+from .study import Study
 
 
 def unpacked(archive: Archive) -> Study:
     header, settings = archive.header, archive.header["settings"]
-    words = jnp.array(settings["key"]["data"], jnp.uint32)
+    key_bits = jnp.array(settings["key"]["data"], jnp.uint32)
     return Study(
         {name: archive.get(outline) for name, outline in header["metrics"]},
         archive.get(header["x"]),
         None,
         archive.get(header["diverged_at"]),
-        jax.random.wrap_key_data(words, impl=settings["key"]["impl"]),
+        jax.random.wrap_key_data(key_bits, impl=settings["key"]["impl"]),
         tuple(archive.get(header["steps"]).tolist()),
         settings["backend"],
         None,
@@ -74,10 +60,10 @@ def _attached(study: Study, setup: Setup, path: PathLike) -> Study:
         return jax.random.wrap_key_data(array) if is_key else array
 
     state = state_outline(setup.problem, setup.method, setup.x0)
-    moving, frozen = jax.tree.map_with_path(filled, state.moving), None
+    parameters, frozen = jax.tree.map_with_path(filled, state.parameters), None
     if isinstance(state.context, Frozen):
         frozen = Frozen(jax.tree.map_with_path(filled, state.context.open()))
-    return dataclasses.replace(study, moving=moving, frozen=frozen, setup=setup)
+    return dataclasses.replace(study, parameters=parameters, frozen=frozen, setup=setup)
 
 
 def load_study(

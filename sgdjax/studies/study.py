@@ -1,72 +1,25 @@
 """The outcome of many seeds."""
 
 import copy
-import dataclasses
-from collections.abc import Iterable
 from typing import Any
 
 import equinox as eqx
 import jax
 import numpy as np
 
-from ..base.precision import is_traced, working_dtype
+from ..base.precision import is_traced
 from ..base.tables import Table, Tabular, plain_values
 from ..base.trees import PyTree, coarsest_dtype
 from ..core.loop import example_start, lookup
-from ..methods.base import Method
-from ..problems.base import Problem, assembled
-from ..storage.archive import PathLike, writable_path
-from ..storage.fingerprints import described, plain_array, run_fingerprints, versions
+from ..problems.base import assembled
+from ..storage.archive import Archive, PathLike, writable_path
+from ..storage.fingerprints import described
+from ..theory.exact import stability
 from ..theory.resolution import resolution
 from .frames import long_frame
+from .setup import Saved, Setup, study_settings
 from .statistics import hall_interval
-from .summary import stability_warnings, study_table
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Setup:
-    """What a study ran, kept so that checks can build bounds and replay the same paths."""
-
-    problem: Problem
-    method: Method
-    x0: Any
-    steps: int
-    x64: bool = dataclasses.field(default_factory=lambda: working_dtype() == np.float64)
-    # Of several processes that ran one study together, only one writes files.
-    is_writer: bool = True
-    # A replay is as quiet as the run was.
-    progress: bool = True
-
-    def settings(self) -> dict[str, Any]:
-        with jax.enable_x64(self.x64):
-            fingerprints = run_fingerprints(self.problem, self.method, self.x0)
-        return {
-            "problem": described(self.problem),
-            "method": described(self.method),
-            "steps": self.steps,
-            "x64": self.x64,
-            "fingerprints": fingerprints,
-        }
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Saved:
-    """What a file knows about a study in place of its `Setup`."""
-
-    settings: dict[str, Any]
-    counts: np.ndarray | None
-
-
-def study_settings(
-    setup: Setup | None, key: Any, seeds: int, metrics: Iterable[str], backend: str
-) -> dict[str, Any]:
-    return ({} if setup is None else setup.settings()) | {
-        "seeds": seeds,
-        "key": {"impl": str(jax.random.key_impl(key)), "data": plain_array(key).tolist()},
-        "metrics": list(metrics),
-        "backend": backend,
-        "versions": versions(),
-    }
+from .summary import means_table
 
 
 class Study(Tabular, eqx.Module):
@@ -83,7 +36,7 @@ class Study(Tabular, eqx.Module):
     """
 
     values: dict[str, Any]
-    moving: PyTree
+    parameters: PyTree
     frozen: Any
     diverged_at: Any
     key: jax.Array
@@ -103,7 +56,7 @@ class Study(Tabular, eqx.Module):
 
     @property
     def x(self) -> PyTree:
-        return assembled(self.moving, self.frozen)
+        return assembled(self.parameters, self.frozen)
 
     @property
     def diverged(self) -> Any:
@@ -158,13 +111,35 @@ class Study(Tabular, eqx.Module):
 
     def below_resolution(self, name: str = "gap") -> np.ndarray:
         """The steps at which the mean is so small that it may reflect rounding, not the method."""
-        setup, dtype = self.required_setup(), coarsest_dtype(self.moving)
+        setup, dtype = self.required_setup(), coarsest_dtype(self.parameters)
         floor = resolution(setup.problem, setup.method, example_start(setup.x0), self.steps, dtype)
         return self.mean(name) < floor.typical(name)
 
+    def _warnings(self) -> list[str]:
+        """Why the mean cannot be trusted, if the study ran above the largest stable step."""
+        setup = self.setup
+        return [] if setup is None else stability.warnings(setup.problem, setup.method, setup.steps)
+
+    def _title(self) -> str:
+        size = f"{self.seeds:,} seed{'s' * (self.seeds != 1)}, {self.backend} path"
+        if self.setup is not None:
+            return f"{described(self.setup.method)} on {described(self.setup.problem)}: {size}"
+        saved = self.saved.settings if self.saved else {}
+        return f"{saved['method']} on {saved['problem']}: {size}" if "method" in saved else size
+
     def table(self) -> Table:
         """The means at about ten of the recorded steps."""
-        return study_table(self)
+        if is_traced((self.values, self.diverged_at)) or np.ndim(self.diverged_at) != 1:
+            return Table((), (), f"A traced or batched study of {', '.join(self.values) or 'x'}")
+        values = {name: self[name] for name in self.values}
+        notes = []
+        if "gap" in values and self.setup is not None and self.below_resolution().any():
+            first = self.steps[self.below_resolution()][0]
+            notes.append(f"At step {first:,} the gap falls below what this precision resolves.")
+        notes += self._warnings()
+        if self.resumed_from:
+            notes.append(f"Resumed from a checkpoint at step {self.resumed_from:,}.")
+        return means_table(self._title(), self.steps, values, np.asarray(self.diverged_at), notes)
 
     def to_dataframe(self) -> Any:
         """A pandas DataFrame with a row for each seed and step, and a column for each metric."""
@@ -183,13 +158,24 @@ class Study(Tabular, eqx.Module):
             "gradient_counts": self._known_counts(),
             "metrics": metrics,
             "diverged_seeds": self.diverged.sum(),
-            "warnings": stability_warnings(self),
+            "warnings": self._warnings(),
         }
         return plain_values(found)
 
+    def _archive(self, settings: dict[str, Any]) -> Archive:
+        archive = Archive()
+        archive.header = {
+            "settings": settings,
+            "resumed_from": self.resumed_from,
+            "steps": archive.put("steps", self.steps.astype(np.int64)),
+            "gradient_counts": archive.put("counts", self._known_counts()),
+            "metrics": [[name, archive.put("metrics", self[name])] for name in self.values],
+            "diverged_at": archive.put("diverged_at", np.asarray(self.diverged_at, np.int64)),
+            "x": archive.put("x", self.x),
+        }
+        return archive
+
     def save(self, path: PathLike) -> None:
         """Write one file for `load_study`. An older file is replaced only by a complete one."""
-        from .saving import packed
-
         if self.setup is None or self.setup.is_writer:
-            packed(self, self.settings).write(writable_path("path", path))
+            self._archive(self.settings).write(writable_path("path", path))

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from .. import bounds
 from ..base.settings import count, number
 from ..base.tables import Table, Tabular
 from ..core.loop import checked_method
@@ -18,6 +17,7 @@ from ..methods.base import Method
 from ..methods.sgd import SGD
 from ..problems.base import Problem
 from ..sampling import WithReplacement
+from .catalogue import CATALOGUE
 from .dynamics import HypothesesNotMet
 from .exact.fixed_step import FixedSteps
 from .exact.model import exact_model
@@ -95,7 +95,7 @@ def _by_theorem(
     method = Averaged(method) if averages else method
     # Raised when the hypotheses fail, and when the accuracy is out of this bound's reach.
     with contextlib.suppress(ValueError):
-        bound = bounds.CATALOGUE[name](Given(start, method, None))
+        bound = CATALOGUE[name].prove(Given(start, method, None))
         if bound.metric == goal.metric:
             steps = (
                 goal.budget // batch_size if goal.budget else bound.steps_needed(goal.accuracy or 0)
@@ -108,11 +108,11 @@ def _from_bounds(start: Start, goal: _Goal, batch_sizes: list[int]) -> list[Advi
     smoothness = start.known.smoothness or start.known.max_smoothness or np.inf
     largest = 2 / smoothness if np.isfinite(smoothness) else 2.0**10
     found, reasons = [], []
-    for name, prove in bounds.CATALOGUE.items():
+    for name, theorem in CATALOGUE.items():
         for averages in (False, True):
             timid = SGD(largest * 2.0**-40)
             try:
-                bound = prove(Given(start, Averaged(timid) if averages else timid, None))
+                bound = theorem.prove(Given(start, Averaged(timid) if averages else timid, None))
             except HypothesesNotMet as error:
                 reasons.append(str(error))
                 continue

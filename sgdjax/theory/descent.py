@@ -43,7 +43,7 @@ def _gradient_and_variance(start: Start, with_variance: bool) -> tuple[np.ndarra
     with float64_on_host():
         problem, key = jax.device_put(in_float64(start.problem)), jax.random.key(0)
         x, context = problem.begin(in_float64(start.x0), key)
-        problem, rows = problem.within(context), jnp.arange(problem.num_examples)
+        problem, rows = problem.for_run(context), jnp.arange(problem.num_examples)
         variance = gradient_variance(problem, x, rows, key) if with_variance else 0
         return trees.flat_on_host(problem.gradient(x)), float(variance)
 

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from ..methods.base import Method
 from ..problems.base import Problem
 from .curves import Bound, limited
 from .dynamics import Dynamics, require
-from .exact.moments import Exact, affordable_steps, solve
+from .exact.moments import Exact, affordable_steps, expectations
 from .start import Start
 
 # Without `steps`, a schedule is inspected this far at first, and further when a bound is asked.
@@ -98,10 +98,15 @@ class Given(Dynamics):
             len(at) and at[-1] >= min(1, self._at[-1]),
             "exact expectations would take long here; ask for them with assert_matches_exact",
         )
-        return solve(self.problem, self.whole_method, self.start.x0, at)
+        return expectations(self.problem, self.whole_method, self.start.x0, at)
 
 
 class Theorem(Protocol):
+    """A result as users call it. `prove` is the same result for a run that is already `Given`."""
+
+    __name__: str
+    prove: Callable[[Given], Bound]
+
     def __call__(
         self,
         problem: Problem,
@@ -113,11 +118,8 @@ class Theorem(Protocol):
     ) -> Bound: ...
 
 
-CATALOGUE: dict[str, Callable[[Given], Bound]] = {}
-
-
 def theorem(proof: Callable[[Given], Bound]) -> Theorem:
-    """Enter a definition in the catalogue, and give it the signature that users call."""
+    """Give a definition its name, and the signature that users call."""
     name = proof.__name__
 
     def named(given: Given) -> Bound:
@@ -150,7 +152,7 @@ def theorem(proof: Callable[[Given], Bound]) -> Theorem:
 
         return limited(bound, curve, steps)
 
-    CATALOGUE[name] = named
+    vars(public)["prove"] = named
     public.__name__ = public.__qualname__ = name
     public.__doc__, public.__module__ = proof.__doc__, proof.__module__
-    return public
+    return cast(Theorem, public)

@@ -28,7 +28,7 @@ def _lowest_example(problem: Problem, x0: Any) -> float:
     with float64_on_host():
         problem = jax.device_put(in_float64(problem))
         x, context = problem.begin(in_float64(x0), jax.random.key(0))
-        problem, rows = problem.within(context), np.arange(problem.num_examples)[:, None]
+        problem, rows = problem.for_run(context), np.arange(problem.num_examples)[:, None]
         return float(_lowest_loss(problem, x, rows) + problem.penalty(x))
 
 
@@ -74,7 +74,7 @@ class Start:
                 return x.ravel(), host.value(x), float(np.sum(host.gradient(x) ** 2))
             problem = jax.device_put(in_float64(problem))
             x, context = problem.begin(in_float64(self.x0), jax.random.key(0))
-            problem = problem.within(context)
+            problem = problem.for_run(context)
             gradient_sq = float(trees.norm_sq(problem.gradient(x)))
             return trees.flat_on_host(x), float(problem.value(x)), gradient_sq
 

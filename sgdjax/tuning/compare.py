@@ -16,7 +16,7 @@ from ..problems.base import Problem
 from ..studies.monte_carlo import MAX_SEEDS
 from .budget import checked_budget
 from .comparison import Comparison
-from .conditions import Trials
+from .conditions import Conditions
 from .grid import Grid, checked_grid, methods_of
 from .sweep import Sweep
 
@@ -98,13 +98,13 @@ def compare(
         >>> print(compare(problem, methods, key=key, gradients=10_000, tune=[0.001, 0.01, 0.1]))
     """
     _check_names(methods, baseline)
-    hashing.key_words(key)
+    hashing.bits_of_key(key)
     budget, grids = checked_budget(steps, gradients), _grids(methods, tune)
     confidence = float(number("confidence", confidence, positive=True, below=1))
     seeds = count("seeds", seeds, minimum=2, maximum=MAX_SEEDS)
     tuning_seeds = count("tuning_seeds", tuning_seeds, maximum=MAX_SEEDS)
     options = {"key": key, "seeds": seeds, "backend": backend, "devices": devices}
-    trials = Trials(problem, x0, budget, at, metrics, options | {"progress": progress})
+    conditions = Conditions(problem, x0, budget, at, metrics, options | {"progress": progress})
     candidates = {
         name: methods_of(problem, each, grids[name])
         if name in grids
@@ -118,13 +118,15 @@ def compare(
     chosen, sweeps = {name: listed[0] for name, listed in candidates.items()}, {}
     for name, grid in grids.items():
         apart = {"key": jax.random.fold_in(key, _TUNING_BRANCH), "seeds": tuning_seeds}
-        tuning = dataclasses.replace(trials, at=budget.amount, options=trials.options | apart)
+        tuning = dataclasses.replace(
+            conditions, at=budget.amount, options=conditions.options | apart
+        )
         metric, studies = tuning.run(candidates[name], "tuning")
         sweeps[name] = Sweep(grid, tuple(studies), metric, budget)
         try:
             chosen[name] = sweeps[name].best_method
         except ValueError as error:
             raise ValueError(f"tune does not suit {name!r}: {error}") from None
-    metric, studies = trials.run(list(chosen.values()), "compare")
+    metric, studies = conditions.run(list(chosen.values()), "compare")
     named = dict(zip(chosen, studies, strict=True))
     return Comparison(named, sweeps, metric, baseline, confidence, budget)

@@ -11,7 +11,6 @@ from ..base.tables import Table, Tabular, format_cell, plain_values
 from ..studies.frames import labelled_frame
 from ..studies.statistics import paired_test
 from ..studies.study import Study
-from ..studies.summary import stability_warnings
 from .budget import Budget
 from .conditions import final_mean, final_values, is_unresolved
 from .grid import in_words, shown
@@ -136,7 +135,7 @@ class Comparison(Tabular):
             )
         for name in self.ranking:
             study, tuning = self.studies[name], self.sweeps.get(name)
-            own = stability_warnings(study)
+            own = study._warnings()
             if tuning is not None:
                 apart = tuning.best_study.seeds
                 tuned = f"Tuned to {in_words(tuning.best)} on {apart:,} other seeds."

@@ -23,7 +23,7 @@ _QUIET_SECONDS = 2.0
 
 
 @dataclasses.dataclass(frozen=True)
-class Trials:
+class Conditions:
     """Everything but the method. `options` go to `monte_carlo` as they are."""
 
     problem: Problem
@@ -53,7 +53,7 @@ class Trials:
     def _require_memory(self, methods: Sequence[Method], plans: list[dict[str, Any]]) -> None:
         """Every study is kept, with its iterates and at least one metric."""
         seeds = count("seeds", self.options["seeds"], maximum=MAX_SEEDS)
-        iterate = bytes_of(state_outline(self.problem, methods[0], self.x0).moving)
+        iterate = bytes_of(state_outline(self.problem, methods[0], self.x0).parameters)
         needed = len(methods) * seeds * (iterate + 8 * len(recorded_steps(**plans[0])))
         subject = f"{len(methods):,} studies of seeds={seeds:,}"
         require_memory(needed, subject, "use fewer settings, seeds or steps in `at`")

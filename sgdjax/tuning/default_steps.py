@@ -21,13 +21,13 @@ from ..sampling import Batch, Reshuffle
 def _trial_scores(
     problem: Problem,
     start: Sealed,
-    words: Any,
+    key_bits: Any,
     gains: Any,
     make_method: Any,
     examples: int,
     size: int,
 ) -> jax.Array:
-    rows = Reshuffle(examples).draw(hashing.as_key(words), jnp.int32(0), problem.num_examples)
+    rows = Reshuffle(examples).draw(hashing.as_key(key_bits), jnp.int32(0), problem.num_examples)
 
     def trial(gain: jax.Array) -> jax.Array:
         method = checked_method(problem, make_method(gain))
@@ -35,10 +35,10 @@ def _trial_scores(
         def advance(state: State, batch: jax.Array) -> tuple[State, None]:
             return step_on_rows(problem, method, state, batch), None
 
-        first = initial_state(problem, method, start, words)
+        first = initial_state(problem, method, start, key_bits)
         last = jax.lax.scan(advance, first, rows.reshape(-1, size))[0]
-        own, batch = problem.within(last.context).for_step(Batch(last.step, words, rows))
-        return own.batch_value(last.moving, batch)
+        own, batch = problem.for_run(last.context).for_step(Batch(last.step, key_bits, rows))
+        return own.batch_value(last.parameters, batch)
 
     return jax.vmap(trial)(gains)
 
@@ -79,7 +79,7 @@ def first_gain(
     size = sampler.batch_size
     # Large batches get at least a few steps to show whether they are stable.
     examples = max(min(count("examples", examples), problem.num_examples) // size, 16) * size
-    arguments = (problem, checked_start(x0), hashing.key_words(key), gains)
+    arguments = (problem, checked_start(x0), hashing.bits_of_key(key), gains)
     scores = np.asarray(_trial_scores(*arguments, make_method, examples, size))
     if not np.isfinite(scores).any():
         raise ValueError(

@@ -16,9 +16,8 @@ from ..problems.base import Problem
 from ..studies.frames import labelled_frame
 from ..studies.statistics import hall_interval
 from ..studies.study import Study
-from ..studies.summary import stability_warnings
 from .budget import Budget, checked_budget
-from .conditions import Trials, final_mean, final_values, is_unresolved
+from .conditions import Conditions, final_mean, final_values, is_unresolved
 from .grid import Grid, checked_grid, edges, in_words, methods_of, settings_of, shown
 
 _ROWS = 40
@@ -92,7 +91,7 @@ class Sweep(Tabular):
         rows, warned = [], []
         for index in np.sort(np.argsort(means, kind="stable")[:_ROWS]):
             study = self.studies[index]
-            lost, warnings = int(study.diverged.sum()), stability_warnings(study)
+            lost, warnings = int(study.diverged.sum()), study._warnings()
             remarks = {
                 "best": index == best,
                 f"{lost:,} diverged": lost,
@@ -161,6 +160,6 @@ def sweep(
     """
     budget, axes = checked_budget(steps, gradients), checked_grid("grid", grid, make_method)
     options = {"key": key, "seeds": seeds, "backend": backend, "devices": devices}
-    trials = Trials(problem, x0, budget, at, metrics, options | {"progress": progress})
-    metric, studies = trials.run(methods_of(problem, make_method, axes), "sweep")
+    conditions = Conditions(problem, x0, budget, at, metrics, options | {"progress": progress})
+    metric, studies = conditions.run(methods_of(problem, make_method, axes), "sweep")
     return Sweep(axes, tuple(studies), metric, budget)

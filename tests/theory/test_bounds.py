@@ -8,7 +8,7 @@ import pytest
 
 import sgdjax as sj
 from sgdjax import bounds
-from sgdjax.theory.given import CATALOGUE
+from sgdjax.theory.catalogue import CATALOGUE
 from tests.theory_references import (
     all_paths,
     least_squares,

@@ -83,13 +83,13 @@ class _Auditor:
         state = jax.eval_shape(
             initial_state, problem, self.method, self.start, np.zeros(2, np.uint32)
         )
-        size = sum(leaf.size for leaf in jax.tree.leaves(state.moving))
+        size = sum(leaf.size for leaf in jax.tree.leaves(state.parameters))
         self.draws, self.is_complete = draw_count(problem, sampler, size)
 
     def gather(self, key: jax.Array) -> Any:
         if self.mismatch:
             return None
-        first, second, third = jax.random.split(hashing.as_key(hashing.key_words(key)), 3)
+        first, second, third = jax.random.split(hashing.as_key(hashing.bits_of_key(key)), 3)
         length, claimed = self.problem.num_examples, self.claim.sampler
         methods = (self.problem, self.method, self.claim)
         moves = compare_moves(*methods, self.start, first, self.at, self.smoothness)

@@ -19,13 +19,13 @@ _TESTS = 4
 @jax.jit(static_argnames="length")
 def draw_many(sampler: Any, key: jax.Array, length: int) -> jax.Array:
     """The rows of many consecutive steps (steps × slots); the first slot of a growing batch."""
-    size, words = 1 if sampler.grows else sampler.batch_size, hashing.key_words(key)
+    size, key_bits = 1 if sampler.grows else sampler.batch_size, hashing.bits_of_key(key)
     steps = jnp.arange(
         max(np.clip(50 * length, _FEWEST_ROWS, _MOST_ROWS) // size, 2), dtype=jnp.int32
     )
     if sampler.grows:
-        return sampler.rows_in(words, steps, 0, length)[:, None]
-    return jax.vmap(lambda step: sampler.draw(hashing.as_key(words), step, length))(steps)
+        return sampler.rows_in(key_bits, steps, 0, length)[:, None]
+    return jax.vmap(lambda step: sampler.draw(hashing.as_key(key_bits), step, length))(steps)
 
 
 def _equal_pairs(groups: np.ndarray) -> int:

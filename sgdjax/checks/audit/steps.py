@@ -108,15 +108,19 @@ def _over_draws(
     problem: Problem, sampler: Any, state: State, move: Callable[[State, Any], jax.Array]
 ) -> jax.Array:
     """`move` from this state for each draw of rows. The draws depend on the state's key alone."""
-    size, length = len(_flat(state.moving)), problem.num_examples
+    size, length = len(_flat(state.parameters)), problem.num_examples
     draws, is_complete = draw_count(problem, sampler, size)
-    key = jax.random.fold_in(hashing.as_key(state.words), state.step)
+    key = jax.random.fold_in(hashing.as_key(state.key_bits), state.step)
     is_random = not is_complete or problem.needs_key
 
     def one(draw: jax.Array) -> jax.Array:
-        words = hashing.key_words(jax.random.fold_in(key, draw)) if is_random else state.words
-        rows = draw[None] if is_complete else draw_rows(sampler, words, state.step, length)
-        return move(State(state.step, words, state.moving, state.memory, state.context), rows)
+        key_bits = (
+            hashing.bits_of_key(jax.random.fold_in(key, draw)) if is_random else state.key_bits
+        )
+        rows = draw[None] if is_complete else draw_rows(sampler, key_bits, state.step, length)
+        return move(
+            State(state.step, key_bits, state.parameters, state.memory, state.context), rows
+        )
 
     floats = (16 if sampler.grows else sampler.batch_size) * problem.floats_per_example + 4 * size
     together = int(np.clip(_WORKING_FLOATS // floats, 1, draws))
@@ -125,11 +129,11 @@ def _over_draws(
 
 def _rounding(problem: Problem, claim: SGD, state: State, move_length: jax.Array) -> jax.Array:
     """How far a true SGD's move can be from the claimed one."""
-    eps = float(jnp.finfo(trees.coarsest_dtype(state.moving)).eps)
+    eps = float(jnp.finfo(trees.coarsest_dtype(state.parameters)).eps)
     shrink = at_step(claim.step_size, state.step) * problem.l2
     # SGD saves up a ridge shrinkage that rounding would swallow, and applies it later.
     deferred = jnp.where((shrink > 0) & (shrink < SMALLEST_SHRINK * eps), 2 * SMALLEST_SHRINK, 0)
-    return eps * ((8 + deferred) * jnp.linalg.norm(_flat(state.moving)) + 256 * move_length)
+    return eps * ((8 + deferred) * jnp.linalg.norm(_flat(state.parameters)) + 256 * move_length)
 
 
 class _Path(NamedTuple):
@@ -150,20 +154,22 @@ def _visit(problem: Problem, method: Method, claim: SGD, path: _Path, stop: Any)
 
     def advance(now: _Path) -> _Path:
         state, sampler, length = now.state, method.sampler, problem.num_examples
-        rows = draw_rows(sampler, state.words, state.step, length)
-        batch = Batch(state.step, state.words, rows, sampler, length)
-        inner, after = problem.within(state.context), step_on_rows(problem, method, state, rows)
-        claimed = _claimed_move(inner, claim, state.moving, now.previous, batch)
-        error = jnp.linalg.norm(_flat(after.moving) - _flat(state.moving) - claimed)
+        rows = draw_rows(sampler, state.key_bits, state.step, length)
+        batch = Batch(state.step, state.key_bits, rows, sampler, length)
+        inner, after = problem.for_run(state.context), step_on_rows(problem, method, state, rows)
+        claimed = _claimed_move(inner, claim, state.parameters, now.previous, batch)
+        error = jnp.linalg.norm(_flat(after.parameters) - _flat(state.parameters) - claimed)
         departs = error > _rounding(problem, claim, state, jnp.linalg.norm(claimed))
         return jax.lax.cond(
             departs & ~now.has_departed,
             lambda: _Path(state, now.previous, departs),
-            lambda: _Path(after, state.moving, now.has_departed),
+            lambda: _Path(after, state.parameters, now.has_departed),
         )
 
     def move(state: State, rows: Any) -> jax.Array:
-        return _flat(step_on_rows(problem, method, state, rows).moving) - _flat(state.moving)
+        return _flat(step_on_rows(problem, method, state, rows).parameters) - _flat(
+            state.parameters
+        )
 
     reached = jax.lax.while_loop(goes_on, advance, path)
     return reached, _over_draws(problem, method.sampler, reached.state, move)
@@ -180,14 +186,14 @@ def _compare(
     real: jax.Array,
     smoothness: Any,
 ) -> Moves:
-    x, inner, draws = _flat(state.moving), problem.within(state.context), len(real)
+    x, inner, draws = _flat(state.parameters), problem.for_run(state.context), len(real)
 
     def move(state: State, rows: Any) -> jax.Array:
-        batch = Batch(state.step, state.words, rows, sampler, problem.num_examples)
-        return _claimed_move(inner, claim, state.moving, previous, batch)
+        batch = Batch(state.step, state.key_bits, rows, sampler, problem.num_examples)
+        return _claimed_move(inner, claim, state.parameters, previous, batch)
 
     claimed = _over_draws(problem, sampler, state, move)
-    eps = float(jnp.finfo(trees.coarsest_dtype(state.moving)).eps)
+    eps = float(jnp.finfo(trees.coarsest_dtype(state.parameters)).eps)
     rounding = _rounding(problem, claim, state, jnp.sqrt(jnp.mean(jnp.sum(claimed**2, axis=1))))
     errors, mean = real - claimed, claimed.mean(axis=0)
     error, half = errors.mean(axis=0), draws // 2
@@ -195,7 +201,7 @@ def _compare(
     room = rounding + 256 * eps * jnp.linalg.norm(claimed, axis=1)
     descent = (0.0, 0.0)
     if smoothness is not None:
-        descent = _descent(inner, state.moving, real, claimed, smoothness, rounding)
+        descent = _descent(inner, state.parameters, real, claimed, smoothness, rounding)
     return Moves(
         state.step,
         jnp.linalg.norm(mean),
@@ -204,7 +210,7 @@ def _compare(
         jnp.linalg.norm(error),
         1 + jnp.sum(error * mean) / jnp.sum(mean**2),
         _cosine(error, mean),
-        _cosine(error, _flat(inner.penalised(state.moving))),
+        _cosine(error, _flat(inner.penalised(state.parameters))),
         _cosine(error, x - _flat(previous)),
         rounding,
         jnp.mean(jnp.linalg.norm(errors, axis=1) > room),
@@ -225,9 +231,9 @@ def compare_moves(
         return path, _compare(problem, method.sampler, claim, bare, path.previous, real, smoothness)
 
     def follow(index: Any) -> Moves:
-        words = hashing.key_words(jax.random.fold_in(key, index))
-        state = initial_state(problem, method, start, words)
-        carry, found = _Path(state, state.moving, jnp.zeros((), bool)), []
+        key_bits = hashing.bits_of_key(jax.random.fold_in(key, index))
+        state = initial_state(problem, method, start, key_bits)
+        carry, found = _Path(state, state.parameters, jnp.zeros((), bool)), []
         if is_tracing():
             return jax.lax.scan(visit, carry, at)[1]
         for stop in at:

@@ -87,11 +87,11 @@ class Kernel:
 
     def __call__(self, items: int, work: float, **arguments: Any) -> None:
         """Run items 0..items-1. `work`, in multiply-adds, decides how they are shared out."""
-        words = []
+        key_bits = []
         for name, kind in self._kinds.items():
             value = arguments[name]
             assert kind is int or (value.dtype == kind and value.flags.c_contiguous), name
-            words.append(int(value) if kind is int else value.ctypes.data)
+            key_bits.append(int(value) if kind is int else value.ctypes.data)
         # Many short parts keep unequal cores busy, and Ctrl-C waits only for those under way.
         turns = math.ceil(work / (_PART_WORK * core_count()))
         parts = min(items, turns * core_count()) if work > _THREAD_WORK else 1
@@ -99,7 +99,7 @@ class Kernel:
 
         # A running part holds the arrays itself, since a second Ctrl-C abandons it.
         def run(part: int, _held: Any = arguments) -> None:
-            self._function(*edges[part : part + 2], *words)
+            self._function(*edges[part : part + 2], *key_bits)
 
         on_all_cores(run, range(parts))
 

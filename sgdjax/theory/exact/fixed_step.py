@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from .model import Quadratic
+from .model import QuadraticModel
 from .moments import gradient_covariance, operators
 
 _MOST_DOUBLINGS = 40
@@ -13,7 +13,7 @@ _MOST_DOUBLINGS = 40
 class FixedSteps:
     """The recursion of `exact` as a matrix on the second moment's upper triangle."""
 
-    def __init__(self, model: Quadratic, x0: np.ndarray):
+    def __init__(self, model: QuadraticModel, x0: np.ndarray):
         using = operators(model, tensor=True)
         hessian, upper = using.hessian, np.triu_indices(len(using.hessian))
         basis = np.zeros((len(upper[0]), *hessian.shape))

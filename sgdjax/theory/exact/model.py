@@ -21,7 +21,7 @@ from ..dynamics import HypothesesNotMet, require
 _BLOCK = 8192
 
 
-class Quadratic:
+class QuadraticModel:
     def __init__(self, host: HostLinear):
         try:
             best = linear_optimum(host)
@@ -90,7 +90,7 @@ def is_least_squares(problem: Problem) -> bool:
     return isinstance(problem, Linear) and isinstance(problem.loss, SquaredLoss)
 
 
-def local_model(problem: Problem) -> Quadratic:
+def local_model(problem: Problem) -> QuadraticModel:
     name = type(problem).__name__
     if not isinstance(problem, Linear) or len(problem.shape) > 1 or not problem.is_smooth:
         extra = " with an l1 penalty" * problem.has_l1
@@ -102,11 +102,11 @@ def local_model(problem: Problem) -> Quadratic:
     )
     cache = notes(problem)
     if "quadratic" not in cache:
-        cache["quadratic"] = Quadratic(on_host(problem))
+        cache["quadratic"] = QuadraticModel(on_host(problem))
     return cache["quadratic"]
 
 
-def exact_model(problem: Problem) -> Quadratic:
+def exact_model(problem: Problem) -> QuadraticModel:
     require(
         is_least_squares(problem) and not problem.has_l1,
         f"exact results need LeastSquares without l1, and the problem is {problem!r}",

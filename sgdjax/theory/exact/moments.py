@@ -22,7 +22,7 @@ from ...methods.base import Method
 from ...problems.base import Problem
 from ...problems.rows import is_sparse
 from ..dynamics import Dynamics, require
-from .model import Quadratic, exact_model
+from .model import QuadraticModel, exact_model
 
 MAX_STEPS = 10**8
 MAX_ENTRIES = 2**27
@@ -63,7 +63,7 @@ def affordable_steps(problem: Problem) -> int:
     return fits * int(AFFORDABLE_WORK / (noise + 20 * width**3 + 50_000))
 
 
-def operators(model: Quadratic, preconditioner: Any = None, *, tensor: bool) -> _Operators:
+def operators(model: QuadraticModel, preconditioner: Any = None, *, tensor: bool) -> _Operators:
     matrix, length = model.host.matrix, model.host.length
     require(
         length * model.host.width <= MAX_ENTRIES,
@@ -169,7 +169,7 @@ class Exact(Tabular):
         return Table(["step", *names], rows, "Exact expectations")
 
 
-def _start(problem: Any, model: Quadratic, x0: Any) -> Any:
+def _start(problem: Any, model: QuadraticModel, x0: Any) -> Any:
     require(not is_initialiser(x0), "the start is drawn at random; pass a fixed x0")
     if x0 is None:
         return -model.minimiser
@@ -215,7 +215,7 @@ def _in_stretches(using: _Operators, moment: Any, records: Any, settings: _Setti
     return np.asarray(records), np.concatenate(variances)
 
 
-def _solve(problem: Problem, method: Method, x0: Any, at: np.ndarray, traced: bool) -> Any:
+def _expectations(problem: Problem, method: Method, x0: Any, at: np.ndarray, traced: bool) -> Any:
     model, stop = exact_model(problem), int(at[-1]) + 1
     dynamics = Dynamics(problem, method, stop)
     dynamics.require_sgd(extras=True)
@@ -242,10 +242,12 @@ def _solve(problem: Problem, method: Method, x0: Any, at: np.ndarray, traced: bo
     return Exact(at, found | {"x": records[:, 3:] + model.minimiser}), variances
 
 
-def solve(problem: Problem, method: Method, x0: Any, at: np.ndarray) -> tuple[Exact, np.ndarray]:
+def expectations(
+    problem: Problem, method: Method, x0: Any, at: np.ndarray
+) -> tuple[Exact, np.ndarray]:
     """The expectations at `at`, and the path variance at every step up to the last of them."""
     with float64_on_host():
-        return _solve(problem, method, x0, at, traced=False)
+        return _expectations(problem, method, x0, at, traced=False)
 
 
 def exact(problem: Problem, method: Any, x0: Any = None, *, steps: int, at: Any = None) -> Exact:
@@ -263,10 +265,10 @@ def exact(problem: Problem, method: Any, x0: Any = None, *, steps: int, at: Any 
     if is_traced(problem):
         raise TypeError("problem is traced; build it outside jit, vmap and grad.")
     if not is_tracing():
-        return solve(problem, method, x0, at)[0]
+        return expectations(problem, method, x0, at)[0]
     if working_dtype() != np.float64:
         raise TypeError(
             "exact needs float64, but it is traced with x64 off; call it outside jit, vmap and "
             "grad, or put them inside `with jax.enable_x64(True):`."
         )
-    return _solve(problem, method, x0, at, traced=True)[0]
+    return _expectations(problem, method, x0, at, traced=True)[0]

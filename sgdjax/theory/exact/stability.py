@@ -16,15 +16,15 @@ from ...problems.base import Problem
 from ...problems.constants import constants
 from ...sampling import Sampler
 from ..dynamics import Dynamics, HypothesesNotMet, require
-from .model import Quadratic, exact_model, is_least_squares
+from .model import QuadraticModel, exact_model, is_least_squares
 
 
-def _scales(model: Quadratic) -> np.ndarray:
+def _scales(model: QuadraticModel) -> np.ndarray:
     values = model.spectrum[0]
     return 1 / np.sqrt(np.add.outer(values, values))
 
 
-def _growth_operator(model: Quadratic, factor: float) -> Any:
+def _growth_operator(model: QuadraticModel, factor: float) -> Any:
     from scipy.sparse.linalg import LinearOperator
 
     (values, vectors), scales = model.spectrum, _scales(model)
@@ -37,7 +37,7 @@ def _growth_operator(model: Quadratic, factor: float) -> Any:
     return LinearOperator((scales.size, scales.size), product, dtype=float)
 
 
-def stable_limit(model: Quadratic, factor: float) -> float:
+def stable_limit(model: QuadraticModel, factor: float) -> float:
     from scipy.sparse.linalg import eigsh
 
     cache, values = notes(model), model.spectrum[0]
@@ -55,13 +55,13 @@ def stable_limit(model: Quadratic, factor: float) -> float:
     return cache[factor]
 
 
-def is_stable(problem: Problem, model: Quadratic, step_size: float, factor: float) -> bool:
+def is_stable(problem: Problem, model: QuadraticModel, step_size: float, factor: float) -> bool:
     known = constants(problem)
     is_safe = step_size * (factor * known.max_smoothness + (1 - factor) * known.smoothness) < 2
     return is_safe or step_size < stable_limit(model, factor)
 
 
-def settled_moment(model: Quadratic, step_size: float, factor: float) -> np.ndarray:
+def settled_moment(model: QuadraticModel, step_size: float, factor: float) -> np.ndarray:
     """Σ_∞ at a stable step, in the Hessian's eigenbasis."""
     from scipy.sparse.linalg import LinearOperator, cg
 
@@ -74,7 +74,7 @@ def settled_moment(model: Quadratic, step_size: float, factor: float) -> np.ndar
     return scales * solution.reshape(scales.shape)
 
 
-def settled_gap(problem: Problem, model: Quadratic, method: Method) -> float:
+def settled_gap(problem: Problem, model: QuadraticModel, method: Method) -> float:
     dynamics = Dynamics(problem, method, 1)
     dynamics.require_sgd()
     require(dynamics.weighting is None, "the method averages its iterates, which have no floor")

@@ -65,13 +65,13 @@ class Recipe:
             weighting is not None,
         )
 
-    def draw(self, program: Program, words: Array, seeds: int, position: Value) -> Value:
+    def draw(self, program: Program, key_bits: Array, seeds: int, position: Value) -> Value:
         """Rows for `seeds` neighbouring seeds, from `position` = step·batch_size + slot onwards.
 
         Seeds run fastest in the result.
         """
         lanes, size = np.arange(DRAW_LANES), self.sampler.batch_size
-        pairs = words.load(0, 2 * seeds)
+        pairs = key_bits.load(0, 2 * seeds)
         key = tuple(pairs.shuffle(2 * (lanes % seeds) + word) for word in range(2))
         slots = (position % size).astype(np.uint32) + program.constant(lanes // seeds, np.uint32)
         steps = (position // size).astype(np.uint32) + slots // size

@@ -1,0 +1,40 @@
+"""Every theorem by its name, in the order in which reports list them."""
+
+from ..given import Theorem
+from .convex import (
+    convex_average,
+    distance,
+    gap_from_distance,
+    momentum,
+    proximal,
+    variance_reduced,
+)
+from .nonsmooth import nonsmooth, nonsmooth_strongly_convex
+from .smooth import (
+    decreasing_step,
+    growing_batch,
+    master_recursion,
+    nonconvex,
+    nonconvex_growth,
+    strongly_convex,
+)
+
+CATALOGUE: dict[str, Theorem] = {
+    each.__name__: each
+    for each in (
+        nonconvex,
+        strongly_convex,
+        decreasing_step,
+        master_recursion,
+        distance,
+        gap_from_distance,
+        convex_average,
+        nonconvex_growth,
+        momentum,
+        growing_batch,
+        nonsmooth,
+        nonsmooth_strongly_convex,
+        proximal,
+        variance_reduced,
+    )
+}
