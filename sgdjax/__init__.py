@@ -1,6 +1,7 @@
 """Measure the expectation that SGD theorems speak of, and check it against them."""
 
 from . import bounds, learning, plot, predictions, schedules, transforms
+from .base.compilation import require_sound_compiler
 from .checks.assertions import assert_matches_exact, assert_within_bounds
 from .checks.audit.auditor import assert_passes_audit, audit
 from .checks.check import check
@@ -43,6 +44,8 @@ from .tuning.compare import compare
 from .tuning.comparison import Comparison
 from .tuning.default_steps import first_gain
 from .tuning.sweep import Sweep, sweep
+
+require_sound_compiler()
 
 __all__ = [
     "GD",

@@ -9,7 +9,6 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 
 from ..base import hashing
-from ..base.compilation import safe_jit
 from ..base.settings import count
 from ..base.tables import Table, Tabular, format_cell
 from ..base.trees import Sealed
@@ -82,7 +81,7 @@ def _measure(problem: Problem, x: Any, key: jax.Array) -> jax.Array:
     return jnp.stack([curvature, gradient_variance(problem, x, rows, key), problem.value(x)])
 
 
-@safe_jit()
+@jax.jit
 def _along_path(problem: Problem, method: Method, start: Sealed, key: Any, at: Any) -> jax.Array:
     def advance(_: Any, state: State) -> State:
         rows = draw_rows(method.sampler, state.key_bits, state.step, problem.num_examples)

@@ -7,7 +7,6 @@ from typing import Any
 import jax
 import numpy as np
 
-from ..base.compilation import safe_jit
 from ..base.tables import Table
 from ..data import load_data
 from ..data.builtin import NAMES
@@ -134,7 +133,7 @@ class Task:
         return Table(columns, rows, f"On the test file {source}", [note])
 
 
-@safe_jit()
+@jax.jit
 def _on_test(test: Linear, x: jax.Array) -> tuple[jax.Array, jax.Array]:
     return jax.lax.map(lambda own: (test.error(own), test.risk(own)), x)
 

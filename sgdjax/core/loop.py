@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..base import hashing, trees
-from ..base.compilation import safe_jit
 from ..base.precision import is_traced
 from ..base.trees import PyTree, Sealed
 from ..methods.base import Method
@@ -97,7 +96,7 @@ def checked_start(x0: Any) -> Sealed:
     return Sealed(x0)
 
 
-@safe_jit()
+@jax.jit
 def initial_state(problem: Problem, method: Method, start: Sealed, key_bits: jax.Array) -> State:
     x0, key = start.open(), hashing.derived_key(key_bits, 0, hashing.START)
     if is_initialiser(x0):
@@ -114,7 +113,7 @@ def step_on_rows(problem: Problem, method: Method, state: State, rows: jax.Array
     return State(state.step + 1, state.key_bits, parameters, memory, state.context)
 
 
-@safe_jit()
+@jax.jit
 def _step(problem: Problem, method: Method, state: State) -> State:
     rows = draw_rows(method.sampler, state.key_bits, state.step, problem.num_examples)
     return step_on_rows(problem, method, state, rows)
@@ -135,7 +134,7 @@ def step(problem: Problem, method: Any, state: State) -> State:
     return _step(problem, checked_method(problem, method), state)
 
 
-@safe_jit(static_argnames="steps")
+@jax.jit(static_argnames="steps")
 def _run(
     problem: Problem, method: Method, metrics: Metrics, state: State, at: jax.Array, steps: int
 ) -> tuple[State, dict[str, jax.Array]]:

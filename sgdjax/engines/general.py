@@ -9,7 +9,6 @@ import numpy as np
 from jax.sharding import Mesh
 
 from ..base import trees
-from ..base.compilation import safe_jit
 from ..base.threads import core_count, on_all_cores
 from ..base.trees import PyTree
 from ..core.loop import State, step_on_rows
@@ -70,7 +69,7 @@ def _tuned_advance(cores_are_busy: bool) -> Any:
     """
     skipped = ["tree_reduction_rewriter"] + ["cpu-parallel-task-assigner"] * cores_are_busy
     options = {"xla_cpu_prefer_vector_width": 512, "xla_disable_hlo_passes": ",".join(skipped)}
-    return safe_jit(static_argnums=0, compiler_options=options)(_advance)
+    return jax.jit(static_argnums=0, compiler_options=options)(_advance)
 
 
 def _chunk_size(job: Job, seeds: int, on_cpu: bool, workers: int) -> int:

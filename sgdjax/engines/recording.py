@@ -6,7 +6,6 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from ..base.compilation import safe_jit
 from ..base.precision import float64_on_host
 from ..base.trees import PyTree
 from ..core.metrics import BUILT_IN, RUNNING_GRADIENT, Metrics
@@ -78,7 +77,7 @@ def _measure_seeds(problem: Problem, metrics: Metrics, parameters: PyTree, conte
         )
 
 
-@safe_jit(static_argnums=0)
+@jax.jit(static_argnums=0)
 def _measure_piece(mesh: Mesh | None, *arguments: Any) -> Any:
     return over_seeds(_measure_seeds, mesh, (SHARED, SHARED, BY_SEED, BY_SEED), BY_SEED)(*arguments)
 

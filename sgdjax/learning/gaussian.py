@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..base import hashing
-from ..base.compilation import unfused
 from ..base.precision import to_device, to_host
 from ..base.settings import count, number
 from ..base.trees import PyTree
@@ -107,7 +106,7 @@ class Gaussian(Stream):
         features = (
             seen * self.root if is_diagonal else jnp.dot(seen, self.root.T, precision="highest")
         )
-        scores = unfused(jnp.sum(normal[:, :-1] * self.signal, axis=1))
+        scores = jnp.sum(normal[:, :-1] * self.signal, axis=1)
         return self.template.with_data(features, self._targets(scores, normal[:, -1]))
 
     def _whitened(self, x: PyTree) -> jax.Array:
@@ -162,7 +161,7 @@ class GaussianLeastSquares(Gaussian):
 
     def excess_risk(self, x: PyTree) -> jax.Array:
         """`expected_risk` above `bayes_risk`, to full relative precision however small it is."""
-        return unfused(jnp.sum((self._whitened(x) - self.signal) ** 2)) / 2
+        return jnp.sum((self._whitened(x) - self.signal) ** 2) / 2
 
     def expected_risk(self, x: PyTree) -> jax.Array:
         """The mean loss of x on the whole population, without penalties."""
@@ -209,5 +208,5 @@ class GaussianLogistic(Gaussian):
     def expected_risk(self, x: PyTree) -> jax.Array:
         """The mean loss of x on the whole population, without penalties."""
         whitened = self._whitened(x)
-        variance, overlap = unfused(jnp.sum(whitened * jnp.stack([whitened, self.signal]), axis=1))
+        variance, overlap = jnp.sum(whitened * jnp.stack([whitened, self.signal]), axis=1)
         return _mean_softplus(jnp, variance) - overlap * self.curvature

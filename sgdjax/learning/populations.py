@@ -11,7 +11,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..base import hashing
-from ..base.compilation import safe_jit
 from ..base.settings import MAX_STEPS
 from ..base.trees import PyTree
 from ..problems.base import Problem
@@ -86,7 +85,7 @@ class Stream(Source, Problem):
         return self.expected_risk(x)
 
 
-@safe_jit(static_argnames="examples")
+@jax.jit(static_argnames="examples")
 def _compiled_draw(stream: Stream, key: jax.Array, examples: int) -> Problem:
     return stream._fresh(key, examples)
 
@@ -122,7 +121,7 @@ class Population(Stream):
         self.draw, self.bayes_risk = draw, None if bayes_risk is None else float(bayes_risk)
         outline = jax.eval_shape(lambda key: _drawn_by(draw, key, 2), key)
         size = checked_size("test_examples", test_examples, outline)
-        self._set_template(safe_jit()(lambda key: _drawn_by(draw, key, size))(key))
+        self._set_template(jax.jit(lambda key: _drawn_by(draw, key, size))(key))
 
     def __repr__(self) -> str:
         return f"Population({getattr(self.draw, '__name__', 'draw')})"

@@ -10,7 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..base import hashing, trees
-from ..base.compilation import safe_jit
 from ..base.precision import float64_on_host
 from ..base.trees import PyTree, Sealed
 from ..core.loop import State, checked_method, checked_start, example_start, initial_state
@@ -85,7 +84,7 @@ def _is_at_rest(state: State, anchor: PyTree) -> jax.Array:
     return ~jnp.any(jnp.abs(_excess(state, anchor)) > least) & (state.step > 2**_FIRST_POWER)
 
 
-@safe_jit()
+@jax.jit
 def stopped_within(
     runs: Runs, method: Method, minimisers: PyTree, tolerances: jax.Array, at: jax.Array
 ) -> tuple[PyTree, jax.Array]:
@@ -107,7 +106,7 @@ def stopped_within(
     return jax.lax.while_loop(lambda carry: carry[-1], check, first)[2:4]
 
 
-@safe_jit()
+@jax.jit
 def iterates_at(runs: Runs, method: Method, stops: jax.Array) -> PyTree:
     """The iterates at these steps, as seeds × stops."""
     state = runs.begin(method)
@@ -138,14 +137,14 @@ def iterates_at(runs: Runs, method: Method, stops: jax.Array) -> PyTree:
     return jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), found)
 
 
-@safe_jit()
+@jax.jit
 def _starts(runs: Runs) -> tuple[PyTree, Any]:
     begin = jax.vmap(initial_state, (0, None, None, 0), SEED_AXES)
     state = begin(runs.problems, GD(0.0), runs.start, runs.key_bits)
     return state.parameters, state.context
 
 
-@safe_jit()
+@jax.jit
 def _risks(source: Source, parameters: PyTree, contexts: Any) -> jax.Array:
     points = len(jax.tree.leaves(parameters)[0][0])
     together = min(max(_CHUNK_BYTES // (16 * source.template.floats_per_pass), 1), points)

@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..base import trees
-from ..base.compilation import unfused
 from ..base.precision import is_traced
 from ..base.settings import Setting, at_step, count, describe, number, number_or_schedule
 from ..base.trees import PyTree
@@ -22,7 +21,7 @@ from .matrix_gain import apply_matrix, as_matrix, checked_width
 
 def _absorb(root: jax.Array, vector: jax.Array) -> jax.Array:
     """From R with RR' = S⁻¹ to that of S + vv'. The square root keeps S⁻¹ positive in float32."""
-    image = unfused(jnp.sum(root * vector[:, None], axis=0))
+    image = jnp.sum(root * vector[:, None], axis=0)
     size = 1 + jnp.sum(image**2)
     return root - jnp.outer(jnp.sum(root * image, axis=1), image) / (size + jnp.sqrt(size))
 
@@ -101,7 +100,7 @@ class SecondOrderSGD(Method):
         if self.matrix is not None:
             return trees.add_scaled(x, -step_size, apply_matrix(self.matrix, gradient)), None
         root = self._estimate(problem, x, root, batch)
-        direction = jnp.sum(root * unfused(jnp.sum(root * gradient[:, None], axis=0)), axis=1)
+        direction = jnp.sum(root * jnp.sum(root * gradient[:, None], axis=0), axis=1)
         return trees.add_scaled(x, -step_size * seen, direction), root
 
 

@@ -11,7 +11,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..base import trees
-from ..base.compilation import unfused
 from ..base.precision import is_traced, to_device
 from ..base.trees import PyTree, Sealed
 from ..sampling import Examples
@@ -183,7 +182,7 @@ class FiniteSum(Problem):
                 f"loss returned shape {jnp.shape(value)} for one example; it must return a "
                 "scalar, so sum it."
             )
-        return unfused(jnp.asarray(value))
+        return jnp.asarray(value)
 
     def loss_on(self, x: PyTree, examples: Examples | None) -> jax.Array:
         if examples is not None:

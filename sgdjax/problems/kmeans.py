@@ -6,7 +6,6 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 
-from ..base.compilation import unfused
 from ..base.settings import count
 from ..sampling import Examples
 from .base import Problem
@@ -70,7 +69,7 @@ class KMeans(Problem):
     def loss_on(self, x: Any, examples: Examples | None) -> jax.Array:
         rows, shares, _ = examples or (slice(None), 1 / self.num_examples, None)
         x, points = jnp.asarray(x), self.points[rows]
-        distances = unfused(jnp.sum((points - x[self.nearest(x, points)]) ** 2, axis=-1))
+        distances = jnp.sum((points - x[self.nearest(x, points)]) ** 2, axis=-1)
         return jnp.sum(shares * distances) / 2
 
     def predict(self, x: Any, features: Any = None) -> jax.Array:

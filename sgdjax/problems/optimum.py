@@ -7,7 +7,6 @@ import jax
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
-from ..base.compilation import safe_jit
 from ..base.precision import float64_on_host, is_traced, notes, to_host
 from ..base.trees import PyTree, Sealed
 from .base import Problem, require_problem
@@ -36,7 +35,7 @@ def linear_optimum(host: HostLinear) -> Optimum:
     return cache["optimum"]
 
 
-@safe_jit()
+@jax.jit
 def _value_and_gradient(problem: Problem, x: PyTree) -> tuple[jax.Array, jax.Array]:
     return problem.value(x), ravel_pytree(problem.gradient(x))[0]
 

@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..base.compilation import unfused
 from ..base.precision import is_traced, to_device, to_host
 
 MAX_FEATURES = 2**28
@@ -35,21 +34,21 @@ class DenseRows(eqx.Module):
     def dot(self, x: jax.Array, rows: jax.Array | None = None) -> jax.Array:
         """A[rows] @ x."""
         if rows is None:
-            return unfused(jnp.matmul(self.values, x, precision="highest"))
+            return jnp.matmul(self.values, x, precision="highest")
         chosen = self.values.at[rows].get(mode="promise_in_bounds")
         if x.ndim == 1:
             # Under vmap this fuses with the gather; a batched matmul would not.
-            return unfused(jnp.sum(chosen * x, axis=-1))
-        return unfused(jnp.matmul(chosen, x, precision="highest"))
+            return jnp.sum(chosen * x, axis=-1)
+        return jnp.matmul(chosen, x, precision="highest")
 
     def combine(self, coefficients: jax.Array, rows: jax.Array | None = None) -> jax.Array:
         """A[rows].T @ coefficients."""
         if rows is None:
-            return unfused(jnp.matmul(self.values.T, coefficients, precision="highest"))
+            return jnp.matmul(self.values.T, coefficients, precision="highest")
         chosen = self.values.at[rows].get(mode="promise_in_bounds")
         if coefficients.ndim == 1:
-            return unfused(jnp.sum(chosen * coefficients[:, None], axis=0))
-        return unfused(jnp.matmul(chosen.T, coefficients, precision="highest"))
+            return jnp.sum(chosen * coefficients[:, None], axis=0)
+        return jnp.matmul(chosen.T, coefficients, precision="highest")
 
     def on_host(self) -> np.ndarray:
         return to_host(self.values)
@@ -93,7 +92,7 @@ class SparseRows(eqx.Module):
             terms = (values * x[columns].T).T
             if rows is None:
                 return total.at[owners].add(terms, indices_are_sorted=True)
-            return total + unfused(terms.reshape(len(rows), -1, *x.shape[1:]).sum(axis=1))
+            return total + terms.reshape(len(rows), -1, *x.shape[1:]).sum(axis=1)
 
         length = self.shape[0] if rows is None else len(rows)
         dtype = jnp.result_type(x, self.values)

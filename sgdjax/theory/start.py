@@ -9,7 +9,6 @@ import jax
 import numpy as np
 
 from ..base import trees
-from ..base.compilation import safe_jit
 from ..base.precision import float64_on_host, is_traced, to_host
 from ..core.loop import checked_start, is_initialiser
 from ..core.metrics import RUNNING_GRADIENT
@@ -32,7 +31,7 @@ def _lowest_example(problem: Problem, x0: Any) -> float:
         return float(_lowest_loss(problem, x, rows) + problem.penalty(x))
 
 
-@safe_jit()
+@jax.jit
 def _lowest_loss(problem: Problem, x: Any, rows: Any) -> jax.Array:
     def loss(row: jax.Array) -> jax.Array:
         return problem.loss_on(x, Examples(row, 1, None))

@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..base import hashing
-from ..base.compilation import safe_jit
 from ..base.settings import count, number
 from ..base.trees import PyTree, Sealed
 from ..core.loop import State, checked_method, checked_start, initial_state, step_on_rows
@@ -17,7 +16,7 @@ from ..problems.base import Problem, require_problem
 from ..sampling import Batch, Reshuffle
 
 
-@safe_jit(static_argnames=("make_method", "examples", "size"))
+@jax.jit(static_argnames=("make_method", "examples", "size"))
 def _trial_scores(
     problem: Problem,
     start: Sealed,

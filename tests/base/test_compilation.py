@@ -1,5 +1,8 @@
 """Shapes at which jaxlib 0.10.2 miscompiles a sum of sums: many seeds times many examples."""
 
+import subprocess
+import sys
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -51,3 +54,17 @@ def test_the_sums_in_a_users_loss():
     np.testing.assert_allclose(study["objective"], objective(x), rtol=1e-5)
     gradients = 2 * (x - after_one_full_step(x))
     np.testing.assert_allclose(study["grad_norm_sq"], np.sum(gradients**2, axis=-1), rtol=1e-4)
+
+
+def test_a_plain_gradient_of_a_users_loss():
+    features = np.random.default_rng(2).normal(size=(2048, 5))
+    problem = sj.FiniteSum(squares, (features, features[:, 0]))
+    x = np.random.default_rng(3).normal(size=(64, 5))
+    expected = (x @ features.T - features[:, 0]) @ features / len(features)
+    np.testing.assert_allclose(jax.jit(jax.vmap(problem.gradient))(x), expected, atol=1e-4)
+
+
+def test_the_jaxlib_that_gets_these_wrong_is_refused():
+    script = "import jax, jaxlib.version; jaxlib.version.__version__ = '0.10.2'; import sgdjax"
+    ran = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert "ImportError" in ran.stderr and "jaxlib!=0.10.2" in ran.stderr

@@ -10,7 +10,6 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 
 from ...base import hashing, trees
-from ...base.compilation import safe_jit
 from ...base.precision import is_tracing
 from ...base.settings import at_step
 from ...base.trees import PyTree, Sealed
@@ -142,7 +141,7 @@ class _Path(NamedTuple):
     has_departed: jax.Array
 
 
-@safe_jit()
+@jax.jit
 def _visit(problem: Problem, method: Method, claim: SGD, path: _Path, stop: Any) -> Any:
     """Follow the path to `stop`, or to just before its first step that is not the claimed one.
 
@@ -176,7 +175,7 @@ def _visit(problem: Problem, method: Method, claim: SGD, path: _Path, stop: Any)
 
 
 # Compiled apart from the method, so that auditing another optimiser costs little.
-@safe_jit()
+@jax.jit
 def _compare(
     problem: Problem,
     sampler: Any,

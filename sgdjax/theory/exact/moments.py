@@ -11,7 +11,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ...base.compilation import safe_jit
 from ...base.precision import float64_on_host, is_traced, is_tracing, to_host, working_dtype
 from ...base.settings import at_step, table
 from ...base.tables import Table, Tabular
@@ -143,7 +142,7 @@ def _advance(using: _Operators, moment: Any, records: Any, settings: _Settings, 
     return jax.lax.fori_loop(0, count, one, (moment, records, jnp.zeros(len(settings.slot))))
 
 
-_advance_compiled = safe_jit()(_advance)
+_advance_compiled = jax.jit(_advance)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
