@@ -1,9 +1,7 @@
 """Picking the fused kernel for a problem and a method, or saying why none fits."""
 
-import functools
 from typing import Any
 
-import numpy as np
 from jax.sharding import Mesh
 
 from ..methods.averaged import unwrapped
@@ -14,6 +12,7 @@ from ..problems.base import Problem
 from ..problems.linear import Linear
 from ..problems.rows import SparseRows
 from ..sampling import BUILT_IN_SAMPLERS
+from .refusal import NoKernel
 
 # Exact types, because a subclass may override anything that a kernel would ignore.
 _ONE_SCORE = (
@@ -24,29 +23,14 @@ _ONE_SCORE = (
     learners.SquaredHinge,
     learners.Perceptron,
 )
-_GPU_WIDTH = 2048
 
 
 def platform_of(mesh: Mesh) -> str:
     return mesh.devices.flat[0].platform
 
 
-class NoKernel(ValueError):
-    """No fused kernel fits."""
-
-
 def has_compiled_loss(problem: Problem) -> bool:
     return type(problem) in _ONE_SCORE
-
-
-def _gpu_kernel(problem: Linear, sgd: SGD, mesh: Mesh) -> Any:
-    if sgd.momentum is not None or problem.has_l1 or problem.dtype != np.float32:
-        raise NoKernel("the GPU kernel has no momentum, l1 or float64")
-    if problem.rows.shape[1] > _GPU_WIDTH:
-        raise NoKernel(f"the GPU kernel holds at most {_GPU_WIDTH:,} weights in registers")
-    from .gpu import PallasSGD
-
-    return functools.partial(PallasSGD, mesh=mesh)
 
 
 def pick_kernel(problem: Problem, method: Method, mesh: Mesh, *, insist: bool) -> Any:
@@ -69,10 +53,12 @@ def pick_kernel(problem: Problem, method: Method, mesh: Mesh, *, insist: bool) -
 
         return SparseSGD
     platform = platform_of(mesh)
+    if platform == "gpu":
+        from .gpu import gpu_kernel
+
+        return gpu_kernel(problem, method, mesh, insist=insist)
     if platform != "cpu" and not insist:
         raise NoKernel("no kernel is known to work on this accelerator")
-    if platform == "gpu":
-        return _gpu_kernel(problem, sgd, mesh)
     from .dense import DenseSGD
 
     return DenseSGD

@@ -20,9 +20,11 @@ from ..methods.sgd import settle_shrink
 from ..problems.linear import Linear
 from ..sampling import draw_rows
 from .recipe import Recipe, loss_numbers, schedule_arguments
+from .refusal import NoKernel
 
 _THREADS = 128
 _DRAWS_A_SEED, _DRAWS = 2**12, 2**24  # in one launch
+_WIDEST = 2048
 
 
 class _State(NamedTuple):
@@ -183,3 +185,13 @@ class PallasSGD:
 
     def probes(self) -> np.ndarray:
         return np.asarray(self.state.probe)[: self.seeds, : self.recipe.width]
+
+
+def gpu_kernel(problem: Linear, method: Method, mesh: Mesh, *, insist: bool) -> Any:
+    if not insist:
+        raise NoKernel("no kernel is known to work on this accelerator")
+    if Recipe.of(problem, method).has_momentum or problem.has_l1 or problem.dtype != np.float32:
+        raise NoKernel("the GPU kernel has no momentum, l1 or float64")
+    if problem.rows.shape[1] > _WIDEST:
+        raise NoKernel(f"the GPU kernel holds at most {_WIDEST:,} weights in registers")
+    return functools.partial(PallasSGD, mesh=mesh)

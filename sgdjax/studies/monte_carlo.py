@@ -25,7 +25,8 @@ from ..engines.memory import require_memory
 from ..engines.pacing import Slicer
 from ..engines.recording import is_finite, record
 from ..engines.records import Records, with_divergence
-from ..kernels.choice import NoKernel, pick_kernel
+from ..kernels.choice import pick_kernel
+from ..kernels.refusal import NoKernel
 from ..problems.base import Frozen, Problem
 from ..storage.archive import PathLike
 from .checkpoint import Checkpoint

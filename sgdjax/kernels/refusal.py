@@ -1,0 +1,5 @@
+"""How a kernel declines a study."""
+
+
+class NoKernel(ValueError):
+    """No fused kernel fits."""
