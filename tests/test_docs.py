@@ -27,6 +27,7 @@ def examples(path):
     return re.findall(r"^```python\n(.*?)^```", read(path), re.DOTALL | re.MULTILINE)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "path", [each for each in PAGES + NOTEBOOKS if examples(each)], ids=lambda path: path.name
 )
