@@ -249,7 +249,7 @@ class DenseSGD(HostKernel):
         state[: self.seeds, [0, self.reported], : recipe.width] = x0[:, None]
         self.arguments = data_arguments(problem) | {
             "values": _padded_rows(problem, padded),
-            "words": np.resize(key_bits, (total, 2)),
+            "key_bits": np.resize(key_bits, (total, 2)),
             "state": state,
             "owed": np.zeros(total, recipe.dtype),
             "probes": np.zeros((total, padded), recipe.dtype),

@@ -85,7 +85,7 @@ def shared_arguments(dtype: np.dtype) -> dict[str, Any]:
     return {
         **floats,
         **dict.fromkeys(("values", "targets", "weights", "probes"), dtype),
-        **dict.fromkeys(("words", "probe_steps"), np.uint32),
+        **dict.fromkeys(("key_bits", "probe_steps"), np.uint32),
         "start": int,
         "stop": int,
     }

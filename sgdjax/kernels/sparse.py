@@ -204,7 +204,7 @@ class SparseSGD(HostKernel):
             "values": np.asarray(rows.values, recipe.dtype),
             "columns": np.asarray(rows.columns).view(np.uint32),
             "starts": np.asarray(rows.starts).view(np.uint32),
-            "words": np.ascontiguousarray(key_bits),
+            "key_bits": np.ascontiguousarray(key_bits),
             "rows": np.zeros((seeds, _rows_drawn(recipe)), np.uint32),
             "moves": np.zeros((seeds, recipe.sampler.batch_size)),
         }
