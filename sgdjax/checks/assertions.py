@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from ..base.precision import is_traced
+from ..core.arguments import ConstantsLike, MethodLike
 from ..studies.study import Study
 from ..theory.dynamics import HypothesesNotMet
 from ..theory.exact.moments import expectations
@@ -53,10 +54,10 @@ def _assert_claims(subject: Sampled, claims: list[Claim], level: float) -> None:
 
 def assert_within_bounds(
     study: Study,
-    bound: Any = None,
+    bound: Callable[[int], float] | None = None,
     *,
-    claim: Any = None,
-    constants: Any = None,
+    claim: MethodLike | None = None,
+    constants: ConstantsLike = None,
     level: float = 0.01,
 ) -> None:
     """Fail if the study's expectation is above a bound, or if no theorem applies to it.
@@ -91,7 +92,9 @@ def assert_within_bounds(
     return assert_true((lost < 0).all(), "Some seeds diverged.")
 
 
-def assert_matches_exact(study: Study, *, claim: Any = None, level: float = 0.01) -> None:
+def assert_matches_exact(
+    study: Study, *, claim: MethodLike | None = None, level: float = 0.01
+) -> None:
     """Fail if a least-squares study departs from `exact`, or if `exact` cannot judge it.
 
     It bets against both the exact gap and the exact spread about E X^k, so it sees a run that is

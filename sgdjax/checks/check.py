@@ -8,6 +8,7 @@ import numpy as np
 
 from ..base.precision import is_traced
 from ..base.tables import format_cell
+from ..core.arguments import ConstantsLike, MethodLike
 from ..problems.host import on_host
 from ..problems.linear import Linear
 from ..studies.statistics import hall_interval
@@ -98,7 +99,13 @@ def _rank(verdict: Verdict) -> tuple[Any, ...]:
     return order, verdict.name != EXACT, verdict.ratio or 0
 
 
-def check(study: Study, *, claim: Any = None, constants: Any = None, level: float = 0.01) -> Report:
+def check(
+    study: Study,
+    *,
+    claim: MethodLike | None = None,
+    constants: ConstantsLike = None,
+    level: float = 0.01,
+) -> Report:
     """Test a study against every theorem whose hypotheses hold, and the exact curve if it has one.
 
     If a theorem needs a metric that the study lacks, the same seeds run again to record it.

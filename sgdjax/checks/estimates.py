@@ -1,7 +1,6 @@
 """Estimates of the constants along a study's paths, for problems that have no proven ones."""
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,9 +8,11 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 
 from ..base import hashing
+from ..base.immutable import Immutable
 from ..base.settings import count
 from ..base.tables import Table, Tabular, format_cell
-from ..base.trees import Sealed
+from ..base.trees import PyTree, Sealed
+from ..core.arguments import MethodLike
 from ..core.loop import State, checked_method, checked_start, initial_state, step_on_rows
 from ..core.metrics import RUNNING_GRADIENT
 from ..methods.base import Method
@@ -29,7 +30,7 @@ _MOST_ROWS = 2048
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Estimates(Tabular):
+class Estimates(Tabular, Immutable):
     """Estimates, not bounds: f may be steeper or noisier between the points that were visited.
 
     Attributes:
@@ -60,13 +61,13 @@ class Estimates(Tabular):
         return Table(columns, rows, "Estimates along the path", notes)
 
 
-def _measure(problem: Problem, x: Any, key: jax.Array) -> jax.Array:
+def _measure(problem: Problem, x: PyTree, key: jax.Array) -> jax.Array:
     flat, unravel = ravel_pytree(x)
     _, hessian_times = jax.linearize(
         lambda at: ravel_pytree(problem.gradient(unravel(at)))[0], flat
     )
 
-    def sharpen(_: Any, vector: jax.Array) -> jax.Array:
+    def sharpen(_: jax.Array, vector: jax.Array) -> jax.Array:
         length = jnp.linalg.norm(vector)
         return hessian_times(vector / jnp.where(length > 0, length, 1))
 
@@ -82,8 +83,10 @@ def _measure(problem: Problem, x: Any, key: jax.Array) -> jax.Array:
 
 
 @jax.jit
-def _along_path(problem: Problem, method: Method, start: Sealed, key: Any, at: Any) -> jax.Array:
-    def advance(_: Any, state: State) -> State:
+def _along_path(
+    problem: Problem, method: Method, start: Sealed, key: jax.Array, at: jax.Array
+) -> jax.Array:
+    def advance(_: jax.Array, state: State) -> State:
         rows = draw_rows(method.sampler, state.key_bits, state.step, problem.num_examples)
         return step_on_rows(problem, method, state, rows)
 
@@ -105,11 +108,15 @@ def _nonconvex(dynamics: Dynamics, smoothness: float, variance: float, height: f
     step_size = dynamics.fixed_step
     dynamics.require_cap(1 / smoothness if smoothness else np.inf, "the estimated 1/L")
     floor = smoothness * step_size * dynamics.largest_factor * variance
-    return Prediction(RUNNING_GRADIENT, lambda k: floor + 2 * height / (step_size * k), "nonconvex")
+    return Prediction(RUNNING_GRADIENT, "nonconvex", floor, 2 * height / step_size)
 
 
 def estimate_constants(
-    study: Study, *, seeds: int = 4, claim: Any = None, lower_bound: float | None = None
+    study: Study,
+    *,
+    seeds: int = 4,
+    claim: MethodLike | None = None,
+    lower_bound: float | None = None,
 ) -> Estimates:
     """Estimate L and the gradient variance at about ten steps along the study's first `seeds`.
 

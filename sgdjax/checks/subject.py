@@ -6,6 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from ..core.arguments import ConstantsLike, MethodLike
 from ..core.loop import checked_method, example_start, is_initialiser
 from ..problems.linear import Linear
 from ..studies.replay import replay
@@ -29,7 +30,9 @@ def _position(x: Any) -> Any:
 class Subject(Sampled):
     """A study, with what theory is told about it. Build and use it outside any trace."""
 
-    def __init__(self, study: Study, claim: Any = None, constants: Any = None):
+    def __init__(
+        self, study: Study, claim: MethodLike | None = None, constants: ConstantsLike = None
+    ):
         super().__init__(study)
         self.setup, last = study.required_setup(), int(self.steps[-1])
         problem, x0 = self.setup.problem, self.setup.x0

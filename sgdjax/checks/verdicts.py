@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from ..base.immutable import Immutable
 from ..base.tables import Table, Tabular, format_cell, plain_values
 from ..theory.curves import Prediction
 
@@ -12,7 +13,7 @@ VIOLATED, CONSISTENT, NOT_MET = "violated", "consistent", "hypotheses not met"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Verdict:
+class Verdict(Immutable):
     """One theorem, or the exact curve, set beside a study.
 
     Attributes:

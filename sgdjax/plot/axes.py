@@ -1,11 +1,14 @@
 """What all plots share."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 from ..base.tables import printable
 
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
-def axis(ax: Any = None) -> Any:
+
+def axis(ax: "Axes | None" = None) -> "Axes":
     """The given matplotlib axis, or a new one."""
     if ax is not None:
         return ax

@@ -1,6 +1,6 @@
 """Plots of sweeps and comparisons."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -14,6 +14,9 @@ from ..tuning.grid import in_words, is_number, settings_of, shown
 from ..tuning.sweep import Sweep
 from .axes import axis, plain
 
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
 _LABELS = {
     "gap": "E f(Xᵏ) − f*",
     "objective": "E f(Xᵏ)",
@@ -25,10 +28,10 @@ _HEADROOM = 1e3
 # Larger numbers overflow matplotlib's own arithmetic.
 _HUGE = 1e100
 _MOST_NAMED_LINES = 10
-_SHADE = {"color": "tab:green", "alpha": 0.1, "lw": 0}
+_SHADE: dict[str, Any] = {"color": "tab:green", "alpha": 0.1, "lw": 0}
 
 
-def _fit_height(ax: Any, means: np.ndarray, starts: list[float], name: str) -> float:
+def _fit_height(ax: "Axes", means: np.ndarray, starts: list[float], name: str) -> float:
     """Scale and label the vertical axis, and return the highest mean that it shows."""
     ax.set_ylabel(_LABELS.get(name) or f"mean {plain(name)}")
     ax.grid(alpha=0.25)
@@ -50,7 +53,9 @@ def _starts(studies: Any, name: str) -> list[float]:
     return [study.mean(name)[0] for study in studies if study.steps[0] == 0]
 
 
-def _draw(ax: Any, places: Any, mean: np.ndarray, band: Any, ceiling: float, **style: Any) -> None:
+def _draw(
+    ax: "Axes", places: Any, mean: np.ndarray, band: Any, ceiling: float, **style: Any
+) -> None:
     """A line that may leave at the top, with a band where it is in view."""
     drawn = np.where(np.isfinite(mean), np.minimum(mean, _HUGE), np.nan)
     ax.plot(places, drawn, marker="o", ms=4, **style)
@@ -75,7 +80,7 @@ def _stable_limit(studies: list[Study], places: np.ndarray) -> float | None:
         return None
 
 
-def _places(ax: Any, values: tuple[Any, ...]) -> np.ndarray:
+def _places(ax: "Axes", values: tuple[Any, ...]) -> np.ndarray:
     if not all(map(is_number, values)):
         ax.set_xticks(range(len(values)), [plain(format_cell(shown(each))) for each in values])
         return np.arange(len(values))
@@ -84,7 +89,7 @@ def _places(ax: Any, values: tuple[Any, ...]) -> np.ndarray:
     return np.array(values, float)
 
 
-def sweep(result: Sweep, ax: Any = None, *, along: str | None = None) -> Any:
+def sweep(result: Sweep, ax: "Axes | None" = None, *, along: str | None = None) -> "Axes":
     """The final mean against one keyword of the grid, with its 95% interval.
 
     There is a line for each combination of the other keywords. For plain SGD on least squares
@@ -111,12 +116,18 @@ def sweep(result: Sweep, ax: Any = None, *, along: str | None = None) -> Any:
     for index, (line, setting) in enumerate(zip(lines, others, strict=True)):
         label = plain(in_words(setting)) if len(lines) <= _MOST_NAMED_LINES else None
         _draw(ax, places, means[line], bands[line].T, ceiling, color=f"C{index}", label=label)
-    lost, on_top = np.isinf(means), {"transform": ax.get_xaxis_transform(), "clip_on": False}
+    lost, on_top = np.isinf(means), ax.get_xaxis_transform()
     for marker, label, chosen in (("x", "diverged", lost), ("^", "off the scale", ~lost)):
         rows, columns = np.nonzero((chosen & (means > ceiling))[lines])
         if len(rows):
-            style = {"c": [f"C{row}" for row in rows], "marker": marker, "label": label}
-            ax.scatter(places[columns], np.ones(len(rows)), **style, **on_top)
+            style: dict[str, Any] = {
+                "c": [f"C{row}" for row in rows],
+                "marker": marker,
+                "label": label,
+            }
+            ax.scatter(
+                places[columns], np.ones(len(rows)), transform=on_top, clip_on=False, **style
+            )
     ax.update_datalim(np.column_stack([places, places]), updatey=False)
     ax.autoscale_view(scaley=False)
 
@@ -142,7 +153,9 @@ def sweep(result: Sweep, ax: Any = None, *, along: str | None = None) -> Any:
     return ax
 
 
-def comparison(result: Comparison, ax: Any = None, *, metric: str | None = None) -> Any:
+def comparison(
+    result: Comparison, ax: "Axes | None" = None, *, metric: str | None = None
+) -> "Axes":
     """Each method's mean with its 95% interval, against the gradients or steps of the budget.
 
     The bands describe each mean alone. Pairing often separates methods whose bands overlap, so

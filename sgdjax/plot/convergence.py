@@ -1,6 +1,6 @@
 """A study's mean beside the theory."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -9,6 +9,9 @@ from ..checks.claims import EXACT
 from ..checks.verdicts import NOT_MET, VIOLATED, Report, Verdict
 from ..studies.study import Study
 from .axes import axis, plain
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 _LABELS = {
     "gap": r"$f(X^k) - f^*$",
@@ -22,14 +25,14 @@ _MOST_BOUNDS = 3
 _DATA_SHARE = 0.55
 
 
-def _draw_study(ax: Any, study: Study, metric: str, paths: int, label: str | None) -> None:
+def _draw_study(ax: "Axes", study: Study, metric: str, paths: int, label: str | None) -> None:
     steps, mean = study.steps, study.mean(metric)
     label = plain(label or f"mean of {study.seeds:,} seeds, with its 95% band")
     lost = np.asarray(study.diverged_at)[np.asarray(study.diverged)]
     (line,) = ax.plot(steps, mean, linewidth=2.2, label=label, zorder=3)
     ax.fill_between(steps, *study.interval(metric), color=line.get_color(), alpha=0.3, linewidth=0)
     for index, path in enumerate(study[metric][:paths]):
-        style = {"color": "0.6", "linewidth": 0.7, "alpha": 0.7, "zorder": 1}
+        style: dict[str, Any] = {"color": "0.6", "linewidth": 0.7, "alpha": 0.7, "zorder": 1}
         ax.plot(steps, path, label=None if index else "single paths", **style)
     if len(lost):
         label = f"{len(lost):,} of {study.seeds:,} seeds diverged, the first here"
@@ -47,7 +50,9 @@ def _bound_label(verdict: Verdict, top: float) -> str:
     return f"{verdict.name} bound ({', '.join(remarks)})"
 
 
-def _draw_theory(ax: Any, report: Report, bounds: list[Verdict], metric: str, steps: Any) -> None:
+def _draw_theory(
+    ax: "Axes", report: Report, bounds: list[Verdict], metric: str, steps: Any
+) -> None:
     top = ax.get_ylim()[1]
     for verdict, color in zip(bounds, ("tab:orange", "tab:purple", "tab:brown"), strict=False):
         ax.plot(verdict.steps, verdict.bound, "--", color=color, label=_bound_label(verdict, top))
@@ -76,13 +81,13 @@ def _limits(values: np.ndarray, ceilings: list[np.ndarray]) -> tuple[float, floa
 
 def convergence(
     study: Study,
-    ax: Any = None,
+    ax: "Axes | None" = None,
     *,
     metric: str | None = None,
     report: Report | bool | None = None,
     paths: int = 5,
     label: str | None = None,
-) -> Any:
+) -> "Axes":
     """The mean with its band, a few single paths, and the theory, on log axes. Returns the axis.
 
     Args:

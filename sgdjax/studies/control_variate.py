@@ -1,12 +1,12 @@
 """A sharper estimate of a logistic study's gap, from SGD on its second-order model."""
 
 import dataclasses
-from typing import Any
 
 import equinox as eqx
 import jax
 import numpy as np
 
+from ..base.immutable import Immutable
 from ..base.precision import to_device
 from ..base.tables import Table, Tabular
 from ..core.loop import lookup
@@ -23,7 +23,7 @@ _FEWEST_SEEDS = 8
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Controlled(Tabular):
+class Controlled(Tabular, Immutable):
     """`mean("gap")` and `interval("gap")` at each of `steps`, like a study's but less noisy.
 
     `variance_reduction` is how many times more seeds the plain mean would need to match it.
@@ -88,7 +88,7 @@ def control_variate(study: Study) -> Controlled:
         HypothesesNotMet: unless the method is SGD with every step at most 1/L_max. The model
             explodes at longer steps that the real run survives.
     """
-    setup: Any = study.required_setup()
+    setup = study.required_setup()
     problem, steps = setup.problem, int(study.steps[-1])
     if not isinstance(problem, Logistic):
         raise HypothesesNotMet(f"the problem is {type(problem).__name__}, not Logistic")

@@ -1,12 +1,13 @@
 """The outcome of many seeds."""
 
 import copy
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import equinox as eqx
 import jax
 import numpy as np
 
+from ..base.immutable import Immutable
 from ..base.precision import is_traced
 from ..base.tables import Table, Tabular, plain_values
 from ..base.trees import PyTree, coarsest_dtype
@@ -21,8 +22,11 @@ from .setup import Saved, Setup, study_settings
 from .statistics import hall_interval
 from .summary import means_table
 
+if TYPE_CHECKING:
+    from pandas import DataFrame
 
-class Study(Tabular, eqx.Module):
+
+class Study(Tabular, Immutable, eqx.Module):
     """Many independent runs, from `monte_carlo`.
 
     Attributes:
@@ -66,7 +70,7 @@ class Study(Tabular, eqx.Module):
     def gradient_counts(self) -> np.ndarray:
         """How many single-example gradients one seed had used at each of `steps`."""
         if self.saved is not None and self.saved.counts is not None:
-            return self.saved.counts
+            return self.saved.counts.copy()
         setup = self.required_setup()
         return setup.method.gradient_count(setup.problem, self.steps)
 
@@ -95,19 +99,22 @@ class Study(Tabular, eqx.Module):
             )
         return self.setup
 
-    def __getitem__(self, name: str) -> Any:
-        """The metric for every seed (rows) at every recorded step (columns)."""
+    def _samples(self, name: str) -> Any:
         values = lookup(self.values, name)
         return values if is_traced(values) else np.asarray(values, np.float64)
+
+    def __getitem__(self, name: str) -> Any:
+        """A copy of the metric for every seed (rows) at every recorded step (columns)."""
+        return self._samples(name).copy()
 
     def mean(self, name: str) -> Any:
         """The estimate of the metric's expectation at each of `steps`."""
         with np.errstate(over="ignore"):
-            return self[name].mean(axis=0)
+            return self._samples(name).mean(axis=0)
 
     def interval(self, name: str, confidence: float = 0.95) -> tuple[np.ndarray, np.ndarray]:
         """A pointwise, approximate confidence interval (low, high) for `mean`, aware of skew."""
-        return hall_interval(self[name], confidence)
+        return hall_interval(self._samples(name), confidence)
 
     def below_resolution(self, name: str = "gap") -> np.ndarray:
         """The steps at which the mean is so small that it may reflect rounding, not the method."""
@@ -131,7 +138,7 @@ class Study(Tabular, eqx.Module):
         """The means at about ten of the recorded steps."""
         if is_traced((self.values, self.diverged_at)) or np.ndim(self.diverged_at) != 1:
             return Table((), (), f"A traced or batched study of {', '.join(self.values) or 'x'}")
-        values = {name: self[name] for name in self.values}
+        values = {name: self._samples(name) for name in self.values}
         notes = []
         if "gap" in values and self.setup is not None and self.below_resolution().any():
             first = self.steps[self.below_resolution()][0]
@@ -141,9 +148,9 @@ class Study(Tabular, eqx.Module):
             notes.append(f"Resumed from a checkpoint at step {self.resumed_from:,}.")
         return means_table(self._title(), self.steps, values, np.asarray(self.diverged_at), notes)
 
-    def to_dataframe(self) -> Any:
+    def to_dataframe(self) -> "DataFrame":
         """A pandas DataFrame with a row for each seed and step, and a column for each metric."""
-        values = {name: self[name] for name in self.values}
+        values = {name: self._samples(name) for name in self.values}
         return long_frame(self.steps, np.asarray(self.diverged_at), values)
 
     def to_dict(self) -> dict[str, Any]:
@@ -169,7 +176,9 @@ class Study(Tabular, eqx.Module):
             "resumed_from": self.resumed_from,
             "steps": archive.put("steps", self.steps.astype(np.int64)),
             "gradient_counts": archive.put("counts", self._known_counts()),
-            "metrics": [[name, archive.put("metrics", self[name])] for name in self.values],
+            "metrics": [
+                [name, archive.put("metrics", self._samples(name))] for name in self.values
+            ],
             "diverged_at": archive.put("diverged_at", np.asarray(self.diverged_at, np.int64)),
             "x": archive.put("x", self.x),
         }

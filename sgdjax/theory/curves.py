@@ -7,14 +7,15 @@ from typing import Any
 import numpy as np
 
 from ..base.settings import number
+from ..core.arguments import Steps
 
-_Curve = Callable[[np.ndarray], np.ndarray]
+Curve = Callable[[np.ndarray], np.ndarray]
 # How far `steps_needed` looks, for a closed form and for a schedule that must be stepped through.
 _FARTHEST = 2**62
 _FARTHEST_BY_STEP = 2**24
 
 
-def _evaluate(curve: _Curve, steps: Any) -> Any:
+def _evaluate(curve: Curve, steps: Steps) -> Any:
     listed = np.asarray(steps)
     if listed.dtype.kind not in "iuf" or (listed < 0).any() or (listed % 1 != 0).any():
         raise ValueError(f"k={steps!r} is not a step; pass whole numbers from 0 on.")
@@ -34,17 +35,19 @@ class Bound:
         noise_floor: the bound's limit as k grows, or None if that is not known.
         name: the theorem's name in `sgdjax.bounds`.
         basis: where the bound on the gradient noise came from, if one was needed.
+        stops_at: the last step covered, if the bound ran out of work; it is infinite from there on.
     """
 
     metric: str
-    _curve: _Curve = dataclasses.field(repr=False)
+    curve: Curve = dataclasses.field(repr=False)
     noise_floor: float | None = None
     basis: str = ""
     name: str = ""
     _reach: int = dataclasses.field(default=_FARTHEST, repr=False)
+    stops_at: int | None = dataclasses.field(default=None, kw_only=True)
 
-    def __call__(self, k: Any) -> Any:
-        return _evaluate(self._curve, k)
+    def __call__(self, k: Steps) -> Any:
+        return _evaluate(self.curve, k)
 
     def steps_needed(self, accuracy: float, *, above_floor: bool = False) -> int:
         """The fewest steps at which the bound is at most `accuracy`.
@@ -78,18 +81,23 @@ class Bound:
         )
 
 
-def limited(bound: Bound, curve: _Curve, steps: int | None) -> Bound:
+def limited(bound: Bound, curve: Curve, steps: int | None) -> Bound:
     """`bound` with a curve that takes work for each step, or that ends after `steps`."""
-    return dataclasses.replace(bound, _curve=curve, _reach=max(steps or _FARTHEST_BY_STEP, 1))
+    return dataclasses.replace(bound, curve=curve, _reach=max(steps or _FARTHEST_BY_STEP, 1))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Prediction:
-    """What a metric's expectation should be near at late steps k. It is not a bound."""
+    """What a metric's expectation should be near at late steps k. It is not a bound.
+
+    Its value is `floor + scale / (k - start)`.
+    """
 
     metric: str
-    _curve: _Curve = dataclasses.field(repr=False)
     name: str
+    floor: float = 0.0
+    scale: float = 0.0
+    start: int = 0
 
-    def __call__(self, k: Any) -> Any:
-        return _evaluate(self._curve, k)
+    def __call__(self, k: Steps) -> Any:
+        return _evaluate(lambda k: self.floor + self.scale / np.maximum(k - self.start, 1), k)

@@ -1,9 +1,8 @@
 """Asymptotes of the gap, from the second-order model at the optimum."""
 
-from typing import Any
-
 import numpy as np
 
+from ..core.arguments import MethodLike
 from ..core.loop import checked_method
 from ..problems.base import Problem
 from .curves import Prediction
@@ -12,7 +11,7 @@ from .exact.model import is_least_squares, local_model
 from .exact.stability import is_stable, settled_gap, settled_moment
 
 
-def plateau(problem: Problem, method: Any) -> Prediction:
+def plateau(problem: Problem, method: MethodLike) -> Prediction:
     """The gap at which plain SGD with a fixed step levels off. It is exact for least squares."""
     method = checked_method(problem, method)
     dynamics = Dynamics(problem, method, 1)
@@ -20,10 +19,10 @@ def plateau(problem: Problem, method: Any) -> Prediction:
     require(dynamics.is_steady and dynamics.weighting is None, "the method has no plateau")
     gap = settled_gap(problem, local_model(problem), method)
     require(np.isfinite(gap), "the second-order model is unstable at this step size; lower it")
-    return Prediction("gap", lambda k: np.full(len(k), gap), "plateau")
+    return Prediction("gap", "plateau", floor=gap)
 
 
-def averaging(problem: Problem, method: Any) -> Prediction:
+def averaging(problem: Problem, method: MethodLike) -> Prediction:
     """Polyak and Ruppert's limit for the uniform average of n iterates: c·tr(H⁻¹Γ)/(2n).
 
     H is the Hessian and Γ the covariance of one example's gradient, both at the optimum. The
@@ -52,5 +51,4 @@ def averaging(problem: Problem, method: Any) -> Prediction:
         require(is_stable(problem, model, late, factor), "the step size is unstable; lower it")
         noise = noise + model.noise(vectors @ settled_moment(model, late, factor) @ vectors.T)
     scale = factor * np.sum(np.diag(vectors.T @ noise @ vectors) / values) / 2
-    start = int(weighting.start)
-    return Prediction("gap", lambda k: scale / np.maximum(k - start + 1, 1), "averaging")
+    return Prediction("gap", "averaging", scale=float(scale), start=int(weighting.start) - 1)

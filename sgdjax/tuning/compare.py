@@ -9,6 +9,7 @@ import jax
 from ..base import hashing
 from ..base.settings import count, number
 from ..base.trees import PyTree
+from ..core.arguments import MethodLike, MetricsLike, Steps
 from ..core.loop import checked_method
 from ..engines.devices import Devices
 from ..methods.base import Method
@@ -17,7 +18,7 @@ from ..studies.monte_carlo import MAX_SEEDS
 from .budget import checked_budget
 from .comparison import Comparison
 from .conditions import Conditions
-from .grid import Grid, checked_grid, methods_of
+from .grid import Factory, Grid, GridLike, checked_grid, methods_of
 from .sweep import Sweep
 
 # No seed has this number, so keys derived from it are not those of any compared run.
@@ -58,16 +59,16 @@ def _check_names(methods: Any, baseline: Any) -> None:
 
 def compare(
     problem: Problem,
-    methods: Mapping[str, Any],
+    methods: Mapping[str, MethodLike | Factory],
     x0: PyTree | None = None,
     *,
     key: jax.Array,
     steps: int | None = None,
     gradients: int | None = None,
-    at: Any = None,
-    metrics: Any = None,
+    at: Steps | None = None,
+    metrics: MetricsLike = None,
     seeds: int = 256,
-    tune: Any = None,
+    tune: GridLike | None = None,
     tuning_seeds: int = 16,
     baseline: str | None = None,
     confidence: float = 0.95,
@@ -107,7 +108,7 @@ def compare(
     conditions = Conditions(problem, x0, budget, at, metrics, options | {"progress": progress})
     candidates = {
         name: methods_of(problem, each, grids[name])
-        if name in grids
+        if name in grids and callable(each)
         else [checked_method(problem, each)]
         for name, each in methods.items()
     }

@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import math
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -15,6 +15,9 @@ from .budget import Budget
 from .conditions import final_mean, final_values, is_unresolved
 from .grid import in_words, shown
 from .sweep import Sweep
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
 
 # Smaller p-values rest on tails that the seeds cannot vouch for.
 _SMALLEST_P = 1e-4
@@ -166,7 +169,7 @@ class Comparison(Tabular):
         title = f"Mean {self.metric} after {self._budget}, {study.seeds:,} seeds"
         return Table(["method", "steps", self.metric, *tested], rows, title, self._notes(reference))
 
-    def to_dataframe(self) -> Any:
+    def to_dataframe(self) -> "DataFrame":
         """Every study's DataFrame in one, after a column `method`."""
         frames = [study.to_dataframe() for study in self.studies.values()]
         return labelled_frame([{"method": name} for name in self.studies], frames)

@@ -9,6 +9,7 @@ import numpy as np
 from ..base.precision import is_tracing
 from ..base.settings import count
 from ..base.trees import PyTree
+from ..core.arguments import MetricsLike, Steps
 from ..core.loop import example_start
 from ..core.metrics import recorded_steps, resolve_metrics
 from ..engines.memory import bytes_of, require_memory
@@ -29,8 +30,8 @@ class Conditions:
     problem: Problem
     x0: PyTree | None
     budget: Budget
-    at: Any
-    metrics: Any
+    at: Steps | None
+    metrics: MetricsLike
     options: dict[str, Any]
 
     def __post_init__(self) -> None:
@@ -39,7 +40,7 @@ class Conditions:
                 "sweep and compare cannot run under jit, vmap or grad; use monte_carlo there."
             )
 
-    def scored(self) -> tuple[str, Any]:
+    def scored(self) -> tuple[str, MetricsLike]:
         """The metric that ranks the methods, and the metrics to record."""
         names = resolve_metrics(self.problem, example_start(self.x0), self.metrics).names
         if self.metrics is None:
@@ -67,7 +68,7 @@ class Conditions:
         quiet = {"delay": _QUIET_SECONDS, "leave": False, "disable": not self.options["progress"]}
         with tqdm(desc=label, total=len(methods), unit="study", **quiet) as bar:
             for method, plan in zip(methods, plans, strict=True):
-                options = plan | self.options | {"metrics": metrics}
+                options: dict[str, Any] = plan | self.options | {"metrics": metrics}
                 studies.append(monte_carlo(self.problem, method, self.x0, **options))
                 if studies[0][metric].ndim != 2:
                     raise ValueError(

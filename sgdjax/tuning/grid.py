@@ -7,7 +7,10 @@ import numbers
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+import numpy as np
+
 from ..base.tables import format_cell
+from ..core.arguments import MethodLike
 from ..core.loop import checked_method
 from ..methods.base import Method
 from ..methods.optax_method import Optax, as_method
@@ -16,6 +19,8 @@ from ..problems.base import Problem
 MAX_SETTINGS = 100_000
 
 Grid = dict[str, tuple[Any, ...]]
+GridLike = Iterable[object] | Mapping[str, Iterable[object]]
+Factory = Callable[..., MethodLike]
 
 
 def is_number(value: Any) -> bool:
@@ -34,10 +39,10 @@ def _axis(name: str, values: Any) -> tuple[Any, ...]:
     if any(isinstance(each, float) for each in listed):
         # An int among floats would be compiled on its own, as a static setting.
         listed = [float(each) if is_number(each) else each for each in listed]
-    return tuple(listed)
+    return tuple(each.copy() if isinstance(each, np.ndarray) else each for each in listed)
 
 
-def checked_grid(name: str, grid: Any, make_method: Callable[..., Any]) -> Grid:
+def checked_grid(name: str, grid: GridLike, make_method: Factory) -> Grid:
     """Values by keyword. A plain list is for the factory's first argument."""
     if isinstance(make_method, Method) or not callable(make_method):
         raise TypeError(
@@ -68,7 +73,7 @@ def settings_of(grid: Grid) -> list[dict[str, Any]]:
     return [dict(zip(grid, values, strict=True)) for values in itertools.product(*grid.values())]
 
 
-def methods_of(problem: Problem, make_method: Callable[..., Any], grid: Grid) -> list[Method]:
+def methods_of(problem: Problem, make_method: Factory, grid: Grid) -> list[Method]:
     def build(setting: dict[str, Any]) -> Method:
         built = make_method(**setting)
         if as_method(built) is not built:

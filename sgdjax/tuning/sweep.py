@@ -2,14 +2,14 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
 
 from ..base.tables import Table, Tabular
 from ..base.trees import PyTree
+from ..core.arguments import MetricsLike, Steps
 from ..engines.devices import Devices
 from ..methods.base import Method
 from ..problems.base import Problem
@@ -18,7 +18,20 @@ from ..studies.statistics import hall_interval
 from ..studies.study import Study
 from .budget import Budget, checked_budget
 from .conditions import Conditions, final_mean, final_values, is_unresolved
-from .grid import Grid, checked_grid, edges, in_words, methods_of, settings_of, shown
+from .grid import (
+    Factory,
+    Grid,
+    GridLike,
+    checked_grid,
+    edges,
+    in_words,
+    methods_of,
+    settings_of,
+    shown,
+)
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
 
 _ROWS = 40
 
@@ -115,7 +128,7 @@ class Sweep(Tabular):
         title = f"Mean {self.metric} after {self._budget}, {seeds:,} seed{'s' * (seeds != 1)}"
         return Table([*self.grid, self.metric, "95% low", "95% high", ""], rows, title, notes)
 
-    def to_dataframe(self) -> Any:
+    def to_dataframe(self) -> "DataFrame":
         """Every study's DataFrame in one, after a column for each keyword."""
         labels = [{name: shown(value) for name, value in each.items()} for each in self.settings]
         return labelled_frame(labels, [study.to_dataframe() for study in self.studies])
@@ -123,15 +136,15 @@ class Sweep(Tabular):
 
 def sweep(
     problem: Problem,
-    make_method: Callable[..., Any],
+    make_method: Factory,
     x0: PyTree | None = None,
     *,
-    grid: Any,
+    grid: GridLike,
     key: jax.Array,
     steps: int | None = None,
     gradients: int | None = None,
-    at: Any = None,
-    metrics: Any = None,
+    at: Steps | None = None,
+    metrics: MetricsLike = None,
     seeds: int = 256,
     backend: str = "auto",
     devices: Devices = None,
