@@ -1,0 +1,137 @@
+"""What release 0.1.0 offered and wrote keeps working. `record.py` took the record."""
+
+import functools
+import inspect
+import json
+
+import jax
+import numpy as np
+import pytest
+
+import sgdjax as sj
+from sgdjax.cli.parser import build_parser
+from tests.release import programs
+from tests.release.programs import FEATURES, RECORDED, program
+
+SURFACE = json.loads((RECORDED / "surface.json").read_text())
+NAMES = list(programs.programs())
+# These cover both backends and every use of the key. The rest run with the slow tests.
+QUICK = {"sgd", "reshuffle", "averaged-momentum", "sparse", "optax", "random-loss-and-start"}
+each_path = pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name not in QUICK)) for name in NAMES]
+)
+
+
+def assert_takes(function, released):
+    """Every released call still binds, and means the same."""
+    now = {
+        name: each
+        for name, each in inspect.signature(function).parameters.items()
+        if name != "self"
+    }
+    for position, line in enumerate(released):
+        name, kind, default = line.split(" ", 2)
+        own = now[name]
+        assert own.kind.name in (kind, "POSITIONAL_OR_KEYWORD"), (function, line)
+        if kind == "POSITIONAL_OR_KEYWORD":
+            assert list(now).index(name) == position, (function, line)
+        if default != "required":
+            assert own.default is not own.empty, (function, line)
+            assert default in ("any", repr(own.default)), (function, line)
+    added = [own for name, own in now.items() if name not in [each.split()[0] for each in released]]
+    assert all(own.default is not own.empty or "VAR" in own.kind.name for own in added), function
+
+
+def test_every_name_takes_its_arguments():
+    for name, arguments in SURFACE["names"].items():
+        *spaces, last = name.split(".")
+        space = functools.reduce(getattr, spaces, sj)
+        assert last in space.__all__
+        if arguments is not None:
+            assert_takes(getattr(space, last), arguments)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda b, a=1: 0,
+        lambda a, *, b=1: 0,
+        lambda a, b=2: 0,
+        lambda a, b: 0,
+        lambda a, b=1, *, c: 0,
+    ],
+)
+def test_a_changed_signature_would_be_noticed(function):
+    released = ["a POSITIONAL_OR_KEYWORD required", "b POSITIONAL_OR_KEYWORD 1"]
+    assert_takes(lambda a, b=1, c=None: 0, released)
+    with pytest.raises(AssertionError):
+        assert_takes(function, released)
+
+
+@pytest.mark.slow
+def test_results_keep_their_attributes():
+    for kind, thing in programs.results().items():
+        assert set(SURFACE["attributes"][kind]) <= set(dir(thing)), kind
+        for name, arguments in SURFACE["attributes"][kind].items():
+            if arguments is not None:
+                assert_takes(getattr(thing, name), arguments)
+
+
+def test_the_command_keeps_its_flags():
+    now = programs.flags(build_parser())
+    for flag, (takes_value, choices) in SURFACE["flags"].items():
+        assert now[flag][0] == takes_value, flag
+        assert set(choices) <= set(now[flag][1] or choices), flag
+
+
+@pytest.mark.slow
+def test_the_command_keeps_its_json_fields(tmp_path):
+    assert set(SURFACE["json"]) - programs.json_fields(tmp_path) == set()
+
+
+def test_printed_forms_are_the_same():
+    assert programs.printed_forms() == SURFACE["printed"]
+
+
+def test_a_key_draws_the_same_rows():
+    assert programs.rows() == SURFACE["rows"]
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_saved_study_takes_what_it_ran_and_no_other_data(name):
+    """So the printed forms and the fingerprints of data, numbers and start are the same."""
+    path = RECORDED / f"{name}.study"
+    with program(name) as ran:
+        loaded = sj.load_study(path, ran.problem, ran.method, ran.x0)
+    assert loaded.settings["versions"]["sgdjax"] == "0.1.0"
+    assert loaded.steps.tolist() == programs.AT
+    # Float32 does not see this change, so the digits that it drops must be part of the identity.
+    with program(name, FEATURES * (1 + 1e-12)) as other, pytest.raises(ValueError, match="data"):
+        sj.load_study(path, other.problem, other.method, other.x0)
+
+
+def assert_same_paths(study, released):
+    def assert_close(own, saved):
+        tolerance = 1e-11 if released.settings["x64"] else 2e-5
+        np.testing.assert_allclose(own, saved, rtol=tolerance, atol=tolerance / 10)
+
+    np.testing.assert_array_equal(study.gradient_counts, released.gradient_counts)
+    jax.tree.map(assert_close, study.x, released.x)
+    for name in released.settings["metrics"]:
+        assert_close(study[name], released[name])
+
+
+@each_path
+def test_a_key_gives_the_same_paths(name):
+    released = sj.load_study(RECORDED / f"{name}.study")
+    with program(name) as ran:
+        study = ran.study()
+        assert_same_paths(study, released)
+        assert study.backend == "fused" or released.backend == "general"
+        if study.backend == "fused":
+            assert_same_paths(ran.study(backend="general"), released)
+
+
+def test_a_study_from_save_opens_whole():
+    with program("sgd") as ran:
+        assert_same_paths(ran.study(), sj.load_study(RECORDED / "saved.study"))
