@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .base import hashing
+from .base.errors import named
 from .base.hashing import Bits
 from .base.settings import Setting, as_schedule, count, describe
 from .base.trees import Module
@@ -121,7 +122,7 @@ class WithoutReplacement(_Elementwise):
     def validate(self, num_examples: int) -> None:
         if not self.grows and self.batch_size > num_examples:
             raise ValueError(
-                f"batch_size={self.batch_size} is more than the {num_examples} examples; "
+                f"{named('batch_size', self.batch_size)} is more than the {num_examples} examples; "
                 "lower it, or use WithReplacement."
             )
 

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .errors import named
 from .precision import float64_on_host, is_traced
 
 Schedule = Callable[[Any], Any]
@@ -25,9 +26,9 @@ def count(name: str, value: Any, minimum: int = 1, maximum: int = MAX_STEPS) -> 
     if scalar.ndim or scalar.dtype.kind not in "iuf" or not float(scalar).is_integer():
         raise ValueError(f"{name}={value!r} is not a whole number; pass an int >= {minimum}.")
     if scalar < minimum:
-        raise ValueError(f"{name}={value} is too small; it must be at least {minimum}.")
+        raise ValueError(f"{named(name, value)} is too small; it must be at least {minimum}.")
     if scalar > maximum:
-        raise ValueError(f"{name}={value} is above the limit of {maximum:,}; lower it.")
+        raise ValueError(f"{named(name, value)} is above the limit of {maximum:,}; lower it.")
     return int(scalar)
 
 
@@ -42,7 +43,8 @@ def number(name: str, value: Any, *, positive: bool = False, below: float = np.i
     if not (0 <= scalar < below) or (positive and scalar == 0):
         wanted = "positive" if positive else "zero or positive"
         limit = "finite" if below == np.inf else f"below {below:g}"
-        raise ValueError(f"{name}={float(scalar):g} is out of range; make it {wanted} and {limit}.")
+        shown = named(name, f"{float(scalar):g}")
+        raise ValueError(f"{shown} is out of range; make it {wanted} and {limit}.")
     return scalar
 
 

@@ -7,13 +7,15 @@ from collections.abc import Sequence
 
 import jax
 
+from ..base.errors import FLAGS
 from ..base.tables import printable
 from .commands import run_compare, run_study
-from .parser import build_parser, in_flags
+from .parser import build_parser
 
 __all__ = ["main"]
 
 _BAD_INPUT, _INTERRUPTED, _CLOSED_PIPE = 2, 130, 141
+_IN_WORDS = {"source": "", "like": "the training data", "gradients": "--epochs × rows ="}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -23,6 +25,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if options.command is None:
         parser.print_help()
         return 0
+    flags = {name: f"--{name.replace('_', '-')}" for name in vars(options)}
+    spelling = FLAGS.set(flags | _IN_WORDS)
     try:
         with jax.enable_x64(True) if options.x64 else contextlib.nullcontext():
             return (run_study if options.command == "study" else run_compare)(options)
@@ -34,6 +38,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return _CLOSED_PIPE
     except (ValueError, OSError, MemoryError) as error:
-        message = in_flags(str(error), options) or "there is not enough memory; use fewer --seeds."
+        message = str(error) or "there is not enough memory; use fewer --seeds."
         print(f"sgdjax: error: {printable(message)}", file=sys.stderr)
         return _BAD_INPUT
+    finally:
+        FLAGS.reset(spelling)

@@ -14,6 +14,7 @@ from ..base.settings import count
 from ..checks.check import check
 from ..core.metrics import RUNNING_GRADIENT, resolve_metrics
 from ..engines.memory import require_memory
+from ..methods.base import Method
 from ..plot.comparisons import comparison as plot_comparison
 from ..plot.convergence import convergence as plot_convergence
 from ..storage.fingerprints import state_outline
@@ -21,6 +22,7 @@ from ..studies.monte_carlo import MAX_SEEDS, monte_carlo
 from ..studies.study import Study
 from ..tuning.budget import Budget, checked_budget
 from ..tuning.compare import compare
+from ..tuning.default_steps import MakeMethod, tuning_grid
 from . import methods
 from .outputs import Outputs
 from .parser import EPOCHS, LEAST_GRADIENTS
@@ -49,7 +51,7 @@ def _require_room(options: argparse.Namespace, task: Task, names: list[str]) -> 
     """On wide data the constants and the optimum take long, so this comes before them."""
     problem = task.problem
     for name in set(names) & set(methods.SELF_SCALING):
-        state_outline(problem, methods.factory(name, options, problem, "constant")(), None)
+        state_outline(problem, methods.factory(name, options, problem)(), None)
     needed = 2 * options.seeds * math.prod(problem.shape) * problem.dtype.itemsize
     subject = f"--seeds {options.seeds:,} with {problem.num_features:,} features"
     require_memory(needed, subject, "use fewer seeds, renumber the features")
@@ -107,7 +109,7 @@ def run_compare(options: argparse.Namespace) -> int:
     methods.refuse_unread_flags(options, names)
     task = load_task(options)
     _require_room(options, task, names)
-    entries: dict[str, Any] = {}
+    entries: dict[str, Method | MakeMethod] = {}
     grids = {}
     for label, name, step in options.methods:
         schedule = options.schedule or methods.schedule_for(step)
@@ -116,7 +118,9 @@ def run_compare(options: argparse.Namespace) -> int:
             entries[label] = make_method(step)
         else:
             entries[label] = make_method
-            grids[label] = options.tune or methods.tuning_grid(name, options, task.problem)
+            grids[label] = options.tune or tuning_grid(
+                task.problem, methods.factory(name, options, task.problem)
+            )
     if options.tune and not grids:
         raise ValueError("--tune has no method to tune; list some in --methods without a step.")
     budget = _budget(options, task)

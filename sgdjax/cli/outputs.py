@@ -4,14 +4,17 @@ import argparse
 import io
 import json
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from ..base.tables import Table, plain_values, printable
 from ..storage.archive import replacing, writable_path
 from ..storage.fingerprints import versions
 from .page import html_page
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 JSON_VERSION = 1
 # A checkpoint needs no suffix to protect other files: it refuses whatever it did not write.
@@ -69,7 +72,9 @@ class Outputs:
         with replacing(self.paths[flag]) as file:
             file.write(contents)
 
-    def finish(self, title: str, draw: Callable[[Any], Any], results: dict[str, Any]) -> None:
+    def finish(
+        self, title: str, draw: "Callable[[Axes], Axes]", results: dict[str, object]
+    ) -> None:
         """Write the plot that `draw` makes on an axis, the page, and the JSON."""
         text = json.dumps(plain_values({"version": JSON_VERSION, **results}), indent=1)
         if self.prints_json:
@@ -77,13 +82,11 @@ class Outputs:
         elif "json" in self.paths:
             self._write("json", f"{text}\n".encode())
         if {"plot", "html"} & set(self.paths):
-            self._write_pictures(title, draw, self.tables)
+            self._write_pictures(title, draw)
         if self.paths and not self.prints_json:
             self._print(printable(f"Wrote {', '.join(self.given[flag] for flag in self.paths)}"))
 
-    def _write_pictures(
-        self, title: str, draw: Callable[[Any], Any], tables: Sequence[Table]
-    ) -> None:
+    def _write_pictures(self, title: str, draw: "Callable[[Axes], Axes]") -> None:
         from matplotlib.figure import Figure
 
         figure = Figure(figsize=(8, 5), dpi=130, layout="constrained")
@@ -99,5 +102,5 @@ class Outputs:
         if "html" in self.paths:
             footer = ", ".join(f"{name} {number}" for name, number in versions().items())
             description = f"A plot of {ax.get_ylabel()} against {ax.get_xlabel()}"
-            page = html_page(title, tables, rendered("svg"), description, footer)
+            page = html_page(title, self.tables, rendered("svg"), description, footer)
             self._write("html", page.encode())

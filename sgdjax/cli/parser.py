@@ -6,7 +6,6 @@ import importlib.metadata
 import math
 import re
 from collections.abc import Callable
-from typing import Any
 
 from ..data.builtin import NAMES
 from .methods import METHODS, SAMPLERS
@@ -15,11 +14,13 @@ from .problems import CONSTANTS, LOSSES
 # A comparison runs ten studies of each method, so it gets fewer epochs.
 EPOCHS, SEEDS = {"study": 10, "compare": 3}, {"study": 256, "compare": 64}
 LEAST_GRADIENTS = 10_000
-_IN_WORDS = {"source": "", "like": "the training data", "gradients": "--epochs × rows = "}
+_Add = Callable[..., argparse.Action]
 
 
-def _number(wanted: str, accepts: Callable[[float], bool], kind: type = float) -> Any:
-    def parse(text: str) -> Any:
+def _number(
+    wanted: str, accepts: Callable[[float], bool], kind: type = float
+) -> Callable[[str], float]:
+    def parse(text: str) -> float:
         try:
             value = float(text)
         except ValueError:
@@ -41,8 +42,8 @@ def _column(text: str) -> str | int:
     return int(text) if re.fullmatch(r"-?[0-9]+", text.strip()) else text.removeprefix("name:")
 
 
-def _listed(parse: Callable[[str], Any]) -> Any:
-    def listed(text: str) -> list[Any]:
+def _listed(parse: Callable[[str], object]) -> Callable[[str], list[object]]:
+    def listed(text: str) -> list[object]:
         cells = next(csv.reader([text], skipinitialspace=True), [])
         if not cells:
             raise argparse.ArgumentTypeError("the list is empty; separate its entries with commas")
@@ -94,7 +95,7 @@ def _add_problem(parser: argparse.ArgumentParser) -> None:
     add("--threshold", type=_positive, metavar="H", help="where huber turns linear (default: 1)")
 
 
-def _add_method_settings(add: Callable[..., Any]) -> None:
+def _add_method_settings(add: _Add) -> None:
     add(
         "--schedule",
         choices=("bottou", "constant", "decreasing"),
@@ -120,7 +121,7 @@ def _add_method_settings(add: Callable[..., Any]) -> None:
     add("--refresh-probability", type=_positive, metavar="P", help="how often svrg's anchor moves")
 
 
-def _add_run(parser: argparse.ArgumentParser, command: str) -> Callable[..., Any]:
+def _add_run(parser: argparse.ArgumentParser, command: str) -> _Add:
     group, seeds = parser.add_argument_group("run"), SEEDS[command]
     add, budget = group.add_argument, group.add_mutually_exclusive_group().add_argument
     budget(
@@ -138,7 +139,7 @@ def _add_run(parser: argparse.ArgumentParser, command: str) -> Callable[..., Any
     return add
 
 
-def _add_output(parser: argparse.ArgumentParser, command: str) -> Callable[..., Any]:
+def _add_output(parser: argparse.ArgumentParser, command: str) -> _Add:
     group = parser.add_argument_group("output")
     add, plot = group.add_argument, group.add_mutually_exclusive_group().add_argument
     default = f"sgdjax-{command}.png"
@@ -209,21 +210,3 @@ def build_parser() -> argparse.ArgumentParser:
         _add_problem(command)
         add_own(command)
     return parser
-
-
-def in_flags(message: str, options: argparse.Namespace) -> str:
-    """A message of the library, with its keyword arguments spelt as the flags that set them."""
-
-    def respelt(found: re.Match[str]) -> str:
-        name, value = found["name"], found["value"]
-        if name in _IN_WORDS:
-            return _IN_WORDS[name]
-        if name not in vars(options):
-            return found[0]
-        flag = f"--{'no-' * (value == 'False')}{name.replace('_', '-')}"
-        return flag if value is not None else f"{flag} "
-
-    # Quoted text is the user's own and a call is a printed object, so both are passed over.
-    kept = r"(?<!\w)'[^']*'|\w\((?:[^()]|\((?:[^()]|\([^()]*\))*\))*\)"
-    keyword = r"\b(?P<name>\w+)=(?P<value>True|False|\[\.\.\.\]|(?=[\s,.;:]))?"
-    return re.sub(f"{kept}|{keyword}", respelt, message)

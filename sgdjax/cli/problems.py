@@ -55,7 +55,7 @@ def loss_for(targets: np.ndarray) -> tuple[str, str]:
     return "least-squares", f"the targets take {len(labels):,} numeric values"
 
 
-def _has_uneven_scales(features: Any) -> bool:
+def _has_uneven_scales(features: object) -> bool:
     if not isinstance(features, np.ndarray):
         return False
     sizes = np.maximum(features.max(axis=0), -features.min(axis=0))
@@ -93,7 +93,7 @@ class Task:
         title = f"{self.source}{', standardised' * self.is_standardized}: {self.problem!r}"
         return Table(["constant", "value", ""], rows, title, notes)
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> dict[str, object]:
         best = self.best
         return {
             "source": self.source,

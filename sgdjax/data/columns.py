@@ -6,6 +6,7 @@ from typing import Literal, TypeAlias
 import numpy as np
 import pandas as pd
 
+from ..base.errors import named
 from .cells import MISSING, category_key, looks_numeric, parse_number
 from .table import RawTable
 
@@ -111,10 +112,10 @@ def _numbers(codes: np.ndarray, cells: list[str], table: RawTable, name: str) ->
 
 def _remedy(cell: str) -> str:
     if any(parse_number(cell, mark) is not None for mark in ".,"):
-        return "use one decimal mark throughout, and name it with decimal='.' or decimal=','"
+        return f"use one decimal mark throughout, and name it with {named('decimal')}"
     if looks_numeric(cell):
         return "write plain numbers, without units, currency signs or brackets"
     return (
-        "correct the cell, or empty it and pass drop_missing=True (if the column holds "
-        "categories, pass a DataFrame that gives it the dtype 'category')"
+        f"correct the cell, or empty it and pass {named('drop_missing', True)} (if the column "
+        "holds categories, pass a DataFrame that gives it the dtype 'category')"
     )

@@ -2,9 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, overload
+from typing import TYPE_CHECKING, Literal, overload
 
 import numpy as np
+
+if TYPE_CHECKING:
+    from scipy.sparse import csr_matrix
 
 # The most entries that standardising or one-hot encoding may fill in: 4 GB of float64.
 MAX_ENTRIES = 500_000_000
@@ -47,7 +50,7 @@ class Dataset:
         feature_names: A sequence with one name a column of `features`.
     """
 
-    features: Any
+    features: "np.ndarray | csr_matrix"
     targets: np.ndarray
     feature_names: Sequence[str]
     _preparation: Preparation = field(default_factory=Preparation)

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
+from ..base.errors import named
 from .cells import name_key
 from .columns import Expected, Values, read_column
 from .dataset import MAX_ENTRIES, Column, Dataset, Preparation
@@ -72,7 +73,7 @@ def _select(
     count = len(table.names)
     listing = ", ".join(map(repr, table.names[:20])) + (", ..." if count > 20 else "")
 
-    def find(wanted: str | int, argument: str) -> int:
+    def find(wanted: str | int, asked: str) -> int:
         if isinstance(wanted, str):
             close = by_key[name_key(wanted)]
             found = [at for at in close if table.names[at] == wanted] or close
@@ -80,29 +81,31 @@ def _select(
             found = [wanted % count] if -count <= wanted < count else []
         if not found:
             raise ValueError(
-                f"{argument}{wanted!r}, but {table.origin} has no such column; its {count:,} "
+                f"{asked}, but {table.origin} has no such column; its {count:,} "
                 f"columns, counted from 0, are {listing}."
             )
         if len(found) > 1:
             raise ValueError(
-                f"{argument}{wanted!r}, but {table.origin} has {len(found)} columns of that "
+                f"{asked}, but {table.origin} has {len(found)} columns of that "
                 "name; give each column its own."
             )
         return found[0]
 
     if target is not None:
-        target_at = find(target, "target=")
+        target_at = find(target, named("target", repr(target)))
     elif like is not None:
-        target_at = find(str(like._preparation.target), "like= has the target ")
+        name = str(like._preparation.target)
+        target_at = find(name, f"{named('like')} has the target {name!r}")
     else:
         raise ValueError(
-            f"{table.origin} is a table, so it needs target=: a position such as -1 for the last "
-            f"column, or one of {listing}."
+            f"{table.origin} is a table, so it needs {named('target')}: a position such as -1 for "
+            f"the last column, or one of {listing}."
         )
-    chosen = None if columns is None else [find(name, "columns= lists ") for name in columns]
+    chosen = [find(name, f"{named('columns')} lists {name!r}") for name in columns or ()]
     if like is not None:
-        positions = [find(column.name, "like= needs ") for column in like._preparation.columns]
-        if chosen is not None and set(chosen) != set(positions):
+        needed = [column.name for column in like._preparation.columns]
+        positions = [find(name, f"{named('like')} needs {name!r}") for name in needed]
+        if chosen and set(chosen) != set(positions):
             raise ValueError(f"columns={columns!r} differs from those of like=; leave it out.")
     else:
         positions = chosen or [at for at in range(count) if at != target_at]
@@ -111,15 +114,15 @@ def _select(
         raise ValueError(f"{table.origin} has no column besides the target; add a feature.")
     if target_at in positions:
         raise ValueError(
-            f"the target {table.names[target_at]!r} is also a feature; take it out of columns=, "
-            "or choose another target=."
+            f"the target {table.names[target_at]!r} is also a feature; take it out of "
+            f"{named('columns')}, or choose another {named('target')}."
         )
     uses = Counter(table.names[at] for at in [*positions, target_at])
     name, times = uses.most_common(1)[0]
     if times > 1:
         raise ValueError(
             f"{table.origin}: the column {name!r} occurs {times} times; give each column its own "
-            "name, and list it once in columns=."
+            f"name, and list it once in {named('columns')}."
         )
     return target_at, positions
 
@@ -156,7 +159,7 @@ def _refuse_identifiers(columns: Sequence[Column], rows: int, origin: str) -> No
             raise ValueError(
                 f"{origin}: column {column.name!r} has {_width(column):,} different texts in "
                 f"{rows:,} rows, like an identifier, and each would become a feature; "
-                "list the other columns in columns=[...]."
+                f"list the other columns in {named('columns', ...)}."
             )
 
 
@@ -171,7 +174,8 @@ def _warn_of_suspect(column: Column, rows: int, origin: str) -> None:
         return
     warnings.warn(
         f"{origin}: column {column.name!r} holds {_width(column):,} different {kind}, and each "
-        f"becomes a feature; leave it out with columns=[...], or {remedy} in a DataFrame.",
+        f"becomes a feature; leave it out with {named('columns', ...)}, or {remedy} in a "
+        "DataFrame.",
         stacklevel=4,
     )
 
@@ -183,7 +187,7 @@ def _assemble(columns: Sequence[Column], values: Sequence[Values], origin: str) 
         raise ValueError(
             f"{origin}: one-hot encoding would make {rows:,} x {width:,} features, over the limit "
             f"of {MAX_ENTRIES:,} added entries; column {widest.name!r} has {_width(widest):,} "
-            "categories, so merge them or leave it out with columns=[...]."
+            f"categories, so merge them or leave it out with {named('columns', ...)}."
         )
     features = np.zeros((rows, width))
     start = 0

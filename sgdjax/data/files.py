@@ -10,11 +10,17 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, TextIO
 
+from ..base.errors import named
+
 OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 _RESAVE = (
     'save it with the UTF-8 encoding ("CSV UTF-8" in a spreadsheet), or read it with pandas and '
     "pass the DataFrame"
 )
+
+
+def origin_of(source: object) -> str:
+    return named("source", f"'{source}'")
 
 
 def format_suffix(path: Path) -> str:
@@ -35,20 +41,22 @@ def open_text(path: Path) -> Iterator[TextIO]:
     try:
         with opener(path, "rt", encoding="utf-8-sig") as text:
             if _is_wide(text.buffer.peek(64)[:64]):
-                raise ValueError(f"source='{path}' is UTF-16 or UTF-32, not UTF-8 text; {_RESAVE}.")
+                raise ValueError(
+                    f"{origin_of(path)} is UTF-16 or UTF-32, not UTF-8 text; {_RESAVE}."
+                )
             yield text
     except UnicodeDecodeError as error:
         # Damage can garble the text before the archive's checksum is reached.
         verdict = "is" if opener is open else "is damaged or is"
         raise ValueError(
-            f"source='{path}' {verdict} not UTF-8 text (byte {error.object[error.start]:#04x}); "
+            f"{origin_of(path)} {verdict} not UTF-8 text (byte {error.object[error.start]:#04x}); "
             f"{_RESAVE}. A compressed file must end in .gz, .bz2 or .xz."
         ) from None
     except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
         if getattr(error, "errno", None):
-            raise ValueError(f"source='{path}' cannot be read: {error}.") from error
+            raise ValueError(f"{origin_of(path)} cannot be read: {error}.") from error
         raise ValueError(
-            f"source='{path}' is damaged or is not a {path.suffix} archive ({error}); "
+            f"{origin_of(path)} is damaged or is not a {path.suffix} archive ({error}); "
             "download or compress it again."
         ) from error
 
@@ -58,5 +66,5 @@ def first_lines(path: Path) -> list[str]:
     with open_text(path) as text:
         lines = [*text.readlines(1 << 17), *islice(text, 8)]
         if not any(map(str.strip, lines)) and not any(map(str.strip, text)):
-            raise ValueError(f"source='{path}' is empty; pass a file with data.")
+            raise ValueError(f"{origin_of(path)} is empty; pass a file with data.")
     return lines

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 
+from ..base.errors import named
 from .cells import MISSING, decimal_mark, depends_on_mark, looks_numeric, name_key
 
 # A tie goes to the earlier one: "1,5;2,5" has decimal commas.
@@ -118,7 +119,7 @@ def _is_header(row: list[str], below: Rows, where: str) -> bool:
         return False
     raise ValueError(
         f"{where} ({', '.join(row)[:60]}) could be column names or data; "
-        "pass header=True or header=False."
+        f"pass {named('header', True)} or {named('header', False)}."
     )
 
 
@@ -131,6 +132,6 @@ def _find_decimal(numbered: list[tuple[int, list[str]]], separator: str, origin:
         if depends_on_mark(cell) and ("," in cell or separator == ";"):
             raise ValueError(
                 f"{origin}, line {line}: {cell!r} could have decimals or thousands; "
-                "say which mark starts the decimals with decimal='.' or decimal=','."
+                f"say which mark starts the decimals with {named('decimal')}."
             )
     return None

@@ -6,13 +6,12 @@ import re
 from array import array
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from scipy import sparse
 
 from .dataset import Dataset, NumberedNames, Preparation
-from .files import open_text
+from .files import open_text, origin_of
 from .missing import complete_rows
 from .scaling import check_room_to_centre
 
@@ -32,7 +31,9 @@ def read_libsvm(path: Path, like: Dataset | None, drop_missing: bool, centred: b
     if like is not None:
         first_index, width = like._preparation.first_index, like.features.shape[1]
     elif features.nnz == 0:
-        raise ValueError(f"source='{path}' has no features; a line should read like '1 3:0.5 7:1'.")
+        raise ValueError(
+            f"{origin_of(path)} has no features; a line should read like '1 3:0.5 7:1'."
+        )
     else:
         first_index = min(int(features.indices.min()), 1)
         width = int(features.indices.max()) + 1 - first_index
@@ -46,13 +47,13 @@ def read_libsvm(path: Path, like: Dataset | None, drop_missing: bool, centred: b
     )
     names = NumberedNames(range(first_index, first_index + width))
     gaps = {"label": np.isnan(targets)} | _gaps(features, names)
-    rows = complete_rows(gaps, drop_missing, f"source='{path}'", lambda row: _line_of(row, path))
+    rows = complete_rows(gaps, drop_missing, origin_of(path), lambda row: _line_of(row, path))
     if not isinstance(rows, slice):
         features, targets = features[rows], targets[rows]
     return Dataset(features, targets, names, Preparation("LIBSVM file", first_index=first_index))
 
 
-def _gaps(features: Any, names: NumberedNames) -> dict[str, np.ndarray]:
+def _gaps(features: sparse.csr_matrix, names: NumberedNames) -> dict[str, np.ndarray]:
     """The rows where each feature is NaN. After a few features the rest share one entry."""
     entries = np.flatnonzero(np.isnan(features.data))
     rows = np.searchsorted(features.indptr, entries, side="right") - 1
@@ -72,7 +73,9 @@ def _line_of(row: int, path: Path) -> str:
         return f"line {next(islice(lines, row, None))}"
 
 
-def _read_blocks(path: Path, like: Dataset | None, centred: bool) -> tuple[Any, np.ndarray]:
+def _read_blocks(
+    path: Path, like: Dataset | None, centred: bool
+) -> tuple[sparse.csr_matrix, np.ndarray]:
     """The file with its indices as written. Blocks keep the memory near 12 bytes a non-zero."""
     values, indices, lengths, labels = array("d"), array("i"), array("q", [0]), array("d")
     first_line, width = 1, 0
@@ -89,12 +92,12 @@ def _read_blocks(path: Path, like: Dataset | None, centred: bool) -> tuple[Any, 
                 kept = width if like is None else like.features.shape[1]
                 check_room_to_centre(len(labels), kept, len(values))
     if not labels:
-        raise ValueError(f"source='{path}' has no examples, only comments and blank lines.")
+        raise ValueError(f"{origin_of(path)} has no examples, only comments and blank lines.")
     parts = np.frombuffer(values), np.frombuffer(indices, np.intc), np.cumsum(lengths)
     return sparse.csr_matrix(parts, shape=(len(labels), MAX_INDEX + 1)), np.array(labels)
 
 
-def _parse(lines: list[str], first_line: int, path: Path) -> tuple[Any, np.ndarray]:
+def _parse(lines: list[str], first_line: int, path: Path) -> tuple[sparse.csr_matrix, np.ndarray]:
     from sklearn.datasets import load_svmlight_file
 
     try:
@@ -109,8 +112,8 @@ def _parse(lines: list[str], first_line: int, path: Path) -> tuple[Any, np.ndarr
         reason = str(error)
     for number, line in enumerate(lines, first_line):
         if fault := _fault(line):
-            raise ValueError(f"source='{path}', line {number}: {fault}.")
-    raise ValueError(f"source='{path}' is not a LIBSVM file: {reason}.")
+            raise ValueError(f"{origin_of(path)}, line {number}: {fault}.")
+    raise ValueError(f"{origin_of(path)} is not a LIBSVM file: {reason}.")
 
 
 def _fault(line: str) -> str | None:

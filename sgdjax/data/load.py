@@ -9,9 +9,10 @@ from numbers import Integral
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
+from ..base.errors import named
 from . import builtin
 from .dataset import Dataset
-from .files import first_lines, format_suffix
+from .files import first_lines, format_suffix, origin_of
 from .libsvm import looks_like_libsvm, read_libsvm
 from .npz import read_npz
 from .scaling import standardized
@@ -93,8 +94,9 @@ def load_data(
         return standardized(dataset, None) if standardize else dataset
     if dataset.features.shape[1] != like.features.shape[1]:
         raise ValueError(
-            f"source='{source}' has {dataset.features.shape[1]:,} features where like= has "
-            f"{like.features.shape[1]:,}; arrays carry no column names, so save the same columns."
+            f"{origin_of(source)} has {dataset.features.shape[1]:,} features where "
+            f"{named('like')} has {like.features.shape[1]:,}; arrays carry no column names, so "
+            "save the same columns."
         )
     dataset = replace(dataset, feature_names=like.feature_names)
     return standardized(dataset, scaling) if scaling else dataset
@@ -104,7 +106,7 @@ def _is_column(value: object) -> bool:
     return isinstance(value, str | Integral) and not isinstance(value, bool)
 
 
-def _checked_columns(columns: Any) -> list[str | int] | None:
+def _checked_columns(columns: object) -> list[str | int] | None:
     if columns is None:
         return None
     listed = list(columns) if isinstance(columns, Iterable) and not isinstance(columns, str) else []
@@ -113,7 +115,9 @@ def _checked_columns(columns: Any) -> list[str | int] | None:
     return listed
 
 
-def _check_options(target: Any, like: Any, standardize: bool, header: Any, decimal: Any) -> None:
+def _check_options(
+    target: object, like: object, standardize: bool, header: object, decimal: object
+) -> None:
     if target is not None and not _is_column(target):
         raise ValueError(f"target={target!r:.60} must be one column's name or position.")
     if header is not None and not isinstance(header, bool):
@@ -133,11 +137,12 @@ def _check_fit(form: str, like: Dataset | None, **options: object) -> None:
     kind, accepted = _FORMATS[form]
     for name, value in options.items():
         if value is not None and name not in accepted:
-            raise ValueError(f"{name}={value!r} does not apply to a {form}; leave it out.")
+            shown = named(name, value if isinstance(value, bool) else repr(value))
+            raise ValueError(f"{shown} does not apply to a {form}; leave it out.")
     if like is not None and like._preparation.kind != kind:
         raise ValueError(
             f"source is a {form}, whose columns cannot be matched to the {like._preparation.kind} "
-            "in like=; save both in the same format."
+            f"in {named('like')}; save both in the same format."
         )
 
 
@@ -156,14 +161,14 @@ def _identify(source: Any, expects_table: bool) -> tuple[Any, str]:
     path = Path(os.path.expanduser(source))
     if not path.exists():
         raise FileNotFoundError(
-            f"source='{source}' is neither a file nor a built-in name; check the path, or use "
+            f"{origin_of(source)} is neither a file nor a built-in name; check the path, or use "
             f"one of {', '.join(builtin.NAMES)}."
         )
     if not path.is_file():
         what = "a directory" if path.is_dir() else "not a regular file"
-        raise ValueError(f"source='{source}' is {what}; pass the path of a data file.")
+        raise ValueError(f"{origin_of(source)} is {what}; pass the path of a data file.")
     if path.stat().st_size == 0:
-        raise ValueError(f"source='{source}' is empty; pass a file with data.")
+        raise ValueError(f"{origin_of(source)} is empty; pass a file with data.")
 
     suffix = format_suffix(path)
     if suffix == ".npz":

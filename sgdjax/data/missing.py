@@ -5,6 +5,8 @@ from functools import reduce
 
 import numpy as np
 
+from ..base.errors import named
+
 
 def complete_rows(
     gaps: Mapping[str, np.ndarray], drop: bool, origin: str, place: Callable[[int], str]
@@ -21,10 +23,10 @@ def complete_rows(
     if incomplete.all():
         raise ValueError(
             f"{origin} has missing values in every row ({listing}); fill them in, or leave "
-            "those columns out with columns=[...]."
+            f"those columns out with {named('columns', ...)}."
         )
     raise ValueError(
         f"{origin} has missing values ({listing}), the first in {place(int(incomplete.argmax()))}; "
-        f"fill them in, or pass drop_missing=True to drop {incomplete.sum():,} of the "
-        f"{len(incomplete):,} rows."
+        f"fill them in, or pass {named('drop_missing', True)} to drop "
+        f"{incomplete.sum():,} of the {len(incomplete):,} rows."
     )

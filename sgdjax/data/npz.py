@@ -7,7 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
+from ..base.errors import named
 from .dataset import Column, Dataset, NumberedNames, Preparation
+from .files import origin_of
 from .missing import complete_rows
 
 FEATURE_KEYS = ("features", "x", "data")
@@ -21,7 +23,7 @@ def read_npz(
     like: Dataset | None,
     drop_missing: bool,
 ) -> Dataset:
-    origin = f"source='{path}'"
+    origin = origin_of(path)
     try:
         with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
             target_key, feature_keys = _select(archive.files, target, columns, like, origin)
@@ -89,9 +91,9 @@ def _select(
         columns = columns if len(columns) == 1 else []
     if target not in keys or not columns or not set(columns) <= set(others):
         raise ValueError(
-            f"{origin} holds the arrays {keys[:20]}, which target={target!r} and "
-            f"columns={list(columns) or None!r} do not pick out; name the array of targets in "
-            "target= and the arrays of features in columns=[...]."
+            f"{origin} holds the arrays {keys[:20]}, which {named('target', repr(target))} and "
+            f"{named('columns', list(columns) or None)} do not pick out; name the array of targets "
+            f"in {named('target')} and the arrays of features in {named('columns', ...)}."
         )
     return str(target), [str(key) for key in columns]
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from ..base.errors import named
 from .dataset import MAX_ENTRIES, Dataset, Scaling
 
 
@@ -19,8 +20,8 @@ def standardized(dataset: Dataset, scaling: Scaling | None) -> Dataset:
             features /= scaling.deviation
     except FloatingPointError:
         raise ValueError(
-            "standardize=True overflows float64; rescale the features with values near 1e308, "
-            "or remove such values if they stand for missing ones."
+            f"{named('standardize', True)} overflows float64; rescale the features with values "
+            "near 1e308, or remove such values if they stand for missing ones."
         ) from None
     return replace(
         dataset,
@@ -47,9 +48,9 @@ def check_room_to_centre(rows: int, width: int, non_zeros: int) -> None:
     # The column statistics cost about eight rows. A file stored nearly dense hardly grows.
     if (rows + 8) * width > max(MAX_ENTRIES, 2 * non_zeros):
         raise ValueError(
-            f"standardize=True would fill in the zeros of at least {rows:,} x {width:,} sparse "
-            f"features, over the limit of {MAX_ENTRIES:,} entries; leave it out (for the "
-            "training file too), and scale without centring if you need to, as "
+            f"{named('standardize', True)} would fill in the zeros of at least {rows:,} x "
+            f"{width:,} sparse features, over the limit of {MAX_ENTRIES:,} entries; leave it out "
+            "(for the training file too), and scale without centring if you need to, as "
             "sklearn.preprocessing.maxabs_scale(data.features) does."
         )
 

@@ -12,7 +12,7 @@ import pandas as pd
 
 from .cells import MISSING, name_key
 from .dataset import Dataset
-from .files import first_lines, open_text
+from .files import first_lines, open_text, origin_of
 from .layout import Layout, find_layout, split_rows
 
 
@@ -47,7 +47,7 @@ def from_file(
     decimal: str | None,
     like: Dataset | None,
 ) -> RawTable:
-    origin = f"source='{path}'"
+    origin = origin_of(path)
     try:
         layout = find_layout(first_lines(path), origin, asked, header, decimal)
         lines, widest = _survey(path, layout, origin)
@@ -69,7 +69,7 @@ def from_file(
     if like is not None and layout.header is None:
         if len(names) != len(like._preparation.header):
             raise ValueError(
-                f"{origin} has no header and {len(names)} columns, where the table of like= has "
+                f"{origin} has no header and {len(names)} columns, where the training table has "
                 f"{len(like._preparation.header)}; give both files the same columns, or a header."
             )
         names = list(like._preparation.header)

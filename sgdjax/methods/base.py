@@ -6,6 +6,7 @@ from typing import Any
 import equinox as eqx
 import numpy as np
 
+from ..base.errors import named
 from ..base.settings import Setting, describe, number_or_schedule
 from ..base.trees import Module, PyTree
 from ..problems.base import Problem
@@ -68,6 +69,6 @@ class SteppedMethod(Method):
 def refuse_l1(method: Method, problem: Problem) -> None:
     if problem.has_l1:
         raise ValueError(
-            f"the problem has l1={problem.l1}, and a proximal step does not fit "
+            f"the problem has {named('l1', problem.l1)}, and a proximal step does not fit "
             f"{type(method).__name__}'s matrix gain; use plain SGD, GD, SVRG or SAGA."
         )

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..base import trees
+from ..base.errors import named
 from ..base.precision import is_traced
 from ..base.settings import Setting, at_step, count, describe, number, number_or_schedule
 from ..base.trees import PyTree
@@ -160,7 +161,9 @@ class SGDQN(Method):
         if is_traced((problem.l2, self.step_size)):
             return
         if problem.l2 == 0:
-            raise ValueError("l2=0, but SGDQN's gains decay in proportion to it; set l2 > 0.")
+            raise ValueError(
+                f"{named('l2', 0)}, but SGDQN's gains decay in proportion to it; set l2 > 0."
+            )
         if self.step_size * problem.l2 * self._skip(problem) >= 2:
             raise ValueError(
                 f"step_size·l2·skip = {self.step_size * problem.l2 * self._skip(problem):.3g}, "

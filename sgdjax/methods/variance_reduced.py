@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..base import hashing, trees
+from ..base.errors import named
 from ..base.precision import is_traced
 from ..base.settings import Setting, at_step, describe, number
 from ..base.trees import PyTree
@@ -96,7 +97,8 @@ class SVRG(_VarianceReduced):
         if refresh_probability is not None:
             chance = number("refresh_probability", refresh_probability, positive=True)
             if not is_traced(chance) and chance > 1:
-                raise ValueError(f"refresh_probability={chance:g} is too large; make it at most 1.")
+                shown = named("refresh_probability", f"{chance:g}")
+                raise ValueError(f"{shown} is too large; make it at most 1.")
             self.refresh_probability = chance
 
     def __repr__(self) -> str:

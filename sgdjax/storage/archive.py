@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ..base.errors import named
 from ..base.trees import PyTree
 from .fingerprints import plain_array
 
@@ -24,15 +25,15 @@ PathLike = str | os.PathLike[str]
 
 def writable_path(name: str, path: PathLike) -> Path:
     """Refuse a path that cannot be written, before any work is done for it."""
-    found = Path(path).expanduser().resolve()
+    found, shown = Path(path).expanduser().resolve(), named(name, repr(str(path)))
     if found.exists() and not found.is_file():
-        raise ValueError(f"{name}={str(path)!r} is not a plain file; give a file name.")
+        raise ValueError(f"{shown} is not a plain file; give a file name.")
     if not found.parent.is_dir():
         raise FileNotFoundError(
-            f"{name}={str(path)!r} is in a folder that does not exist; create {found.parent}."
+            f"{shown} is in a folder that does not exist; create {found.parent}."
         )
     if not os.access(found.parent, os.W_OK | os.X_OK):
-        raise PermissionError(f"{name}={str(path)!r} is in a read-only folder; choose another.")
+        raise PermissionError(f"{shown} is in a read-only folder; choose another.")
     return found
 
 

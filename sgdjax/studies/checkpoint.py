@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from ..base.errors import named
 from ..core.metrics import RUNNING_GRADIENT, Metrics
 from ..engines.base import Engine
 from ..engines.records import Records
@@ -34,8 +35,8 @@ class Checkpoint:
 
     def _refusal(self, reason: str, way_out: str) -> Unusable:
         return Unusable(
-            f"checkpoint={str(self.given)!r} {reason}. It was left untouched; {way_out}, or give "
-            "another path."
+            f"{named('checkpoint', repr(str(self.given)))} {reason}. It was left untouched; "
+            f"{way_out}, or give another path."
         )
 
     def _require_same_study(self, saved: dict[str, Any], metrics_hash: str) -> None:
@@ -60,7 +61,7 @@ class Checkpoint:
         if free_from > self.steps:
             verb = "is bound for" if free_from > step else "has reached"
             raise self._refusal(
-                f"{verb} step {free_from:,}, beyond steps={self.steps:,}",
+                f"{verb} step {free_from:,}, beyond {named('steps', f'{self.steps:,}')}",
                 "raise steps, read it with load_study",
             )
         at = np.union1d(fixed, wanted[wanted >= free_from]).astype(np.int64)

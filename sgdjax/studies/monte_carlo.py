@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..base import hashing
+from ..base.errors import named
 from ..base.precision import is_traced, is_tracing
 from ..base.settings import count
 from ..base.trees import PyTree
@@ -39,7 +40,8 @@ MAX_SEEDS = 10**7
 def _require_memory(job: Job, recorded: int) -> None:
     require_memory(
         job.seeds * (2 * job.state_bytes + 8 * recorded),
-        f"seeds={job.seeds:,}, each with its state and {recorded:,} recorded numbers,",
+        f"{named('seeds', f'{job.seeds:,}')}, each with its state and {recorded:,} recorded "
+        "numbers,",
         "use fewer seeds, metrics or steps in `at`",
     )
 
@@ -53,7 +55,8 @@ def start_engine(job: Job, backend: str) -> Engine:
         except NoKernel as reason:
             if backend == "fused":
                 raise ValueError(
-                    f"backend='fused' has no kernel for this study: {reason}. Use backend='auto'."
+                    f"{named('backend', repr(backend))} has no kernel for this study: {reason}. "
+                    f"Use {named('backend', repr('auto'))}."
                 ) from None
         else:
             return FusedEngine(job, kernel)

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from ..base.errors import named
 from ..base.settings import MAX_STEPS, count
 from ..core.metrics import recorded_steps
 from ..methods.base import Method
@@ -19,8 +20,8 @@ def _affordable_steps(problem: Problem, method: Method, amounts: np.ndarray) -> 
     while method.gradient_count(problem, [ceiling])[0] <= amounts[-1]:
         if ceiling > MAX_STEPS:
             raise ValueError(
-                f"gradients={amounts[-1]:,} takes {method!r} past the limit of {MAX_STEPS:,} "
-                "steps; lower it, or use larger batches."
+                f"{named('gradients', f'{amounts[-1]:,}')} takes {method!r} past the limit of "
+                f"{MAX_STEPS:,} steps; lower it, or use larger batches."
             )
         ceiling *= 8 if ceiling < 2**16 else 2
     low, high = np.zeros_like(amounts), np.full_like(amounts, ceiling)
@@ -49,8 +50,8 @@ class Budget:
             if marks[-1] == 0:
                 needed = np.ceil(method.gradient_count(problem, [1])[0])
                 raise ValueError(
-                    f"gradients={self.amount:,} does not pay for one step of {method!r}, which "
-                    f"takes {needed:,.0f}; raise it."
+                    f"{named('gradients', f'{self.amount:,}')} does not pay for one step of "
+                    f"{method!r}, which takes {needed:,.0f}; raise it."
                 )
         return {"steps": int(marks[-1]), "at": None if at is None else np.unique(marks)}
 

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 
 from ..base import hashing
+from ..base.errors import named
 from ..base.settings import count, number
 from ..base.trees import PyTree
 from ..core.arguments import MethodLike, MetricsLike, Steps
@@ -54,7 +55,9 @@ def _check_names(methods: Any, baseline: Any) -> None:
             "{'SGD': SGD(0.1), 'Adam': optax.adam(0.01)}."
         )
     if baseline is not None and baseline not in list(methods):
-        raise ValueError(f"baseline={baseline!r} is unknown; use one of {', '.join(methods)}.")
+        raise ValueError(
+            f"{named('baseline', repr(baseline))} is unknown; use one of {', '.join(methods)}."
+        )
 
 
 def compare(

@@ -56,7 +56,7 @@ class Conditions:
         seeds = count("seeds", self.options["seeds"], maximum=MAX_SEEDS)
         iterate = bytes_of(state_outline(self.problem, methods[0], self.x0).parameters)
         needed = len(methods) * seeds * (iterate + 8 * len(recorded_steps(**plans[0])))
-        subject = f"{len(methods):,} studies of seeds={seeds:,}"
+        subject = f"{len(methods):,} studies of {seeds:,} seeds"
         require_memory(needed, subject, "use fewer settings, seeds or steps in `at`")
 
     def run(self, methods: Sequence[Method], label: str) -> tuple[str, list[Study]]:

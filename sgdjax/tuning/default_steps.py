@@ -1,28 +1,47 @@
-"""Choosing the first step size on a subsample, as Bottou does."""
+"""Every choice of a step size that the user did not make."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ..base import hashing
+from ..base.errors import named
 from ..base.settings import count, number
 from ..base.trees import PyTree, Sealed
 from ..core.loop import State, checked_method, checked_start, initial_state, step_on_rows
+from ..methods.base import Method
+from ..methods.batch import GD
+from ..methods.optax_method import Optax
 from ..methods.sgd import SGD
+from ..methods.variance_reduced import SAGA, SVRG
 from ..problems.base import Problem, require_problem
-from ..sampling import Batch, Reshuffle
+from ..problems.host import on_host
+from ..problems.learners import Perceptron
+from ..problems.linear import Linear
+from ..sampling import Batch, Reshuffle, WithoutReplacement, WithReplacement
+from ..theory import caps
+from ..theory.dynamics import require
+from ..theory.given import Given
+from ..theory.start import Start
+
+if TYPE_CHECKING:
+    import optax
+
+MakeMethod = Callable[..., Method]
+_HALF_DECADES = 10 ** np.arange(-2, 2.5, 0.5)
 
 
 @jax.jit(static_argnames=("make_method", "examples", "size"))
 def _trial_scores(
     problem: Problem,
     start: Sealed,
-    key_bits: Any,
-    gains: Any,
-    make_method: Any,
+    key_bits: jax.Array,
+    gains: jax.Array,
+    make_method: MakeMethod,
     examples: int,
     size: int,
 ) -> jax.Array:
@@ -47,8 +66,8 @@ def first_gain(
     x0: PyTree | None = None,
     *,
     key: jax.Array,
-    make_method: Callable[[Any], Any] = SGD,
-    candidates: Any = None,
+    make_method: Callable[..., "Method | optax.GradientTransformation"] = SGD,
+    candidates: ArrayLike | None = None,
     examples: int = 1000,
 ) -> float:
     """A first step size for `schedules.bottou`: half of the best one on a subsample.
@@ -86,3 +105,83 @@ def first_gain(
             "pass smaller candidates."
         )
     return float(gains[np.argmin(np.where(np.isfinite(scores), scores, np.inf))] / 2)
+
+
+class Step(NamedTuple):
+    size: float
+    origin: str
+
+
+def longest_covered(problem: Problem, method: Method) -> Step:
+    """The cap of the theorem for such a method, with its formula. Raises `HypothesesNotMet`."""
+    given, sampler = Given(Start(problem, None), method, 1), method.sampler
+    descent = Step(*caps.descent_cap(given))
+    if isinstance(method, GD):
+        return descent
+    if isinstance(method, SAGA | SVRG):
+        return Step(*caps.variance_reduced_cap(given))
+    given.require_sgd(l1=True)
+    is_averaged = given.weighting is not None
+    require(given.is_steady or not is_averaged, "the step size of an average changes")
+    if isinstance(sampler, WithoutReplacement):
+        # Its own cap is a little longer. The shorter one makes the two samplers comparable.
+        given = Given(given.start, SGD(1.0, sampler=WithReplacement(sampler.batch_size)), 1)
+    return Step(*(caps.average_cap if is_averaged else caps.distance_cap)(given))
+
+
+def _mean_norm_sq(problem: Linear) -> float:
+    return float(np.mean(on_host(problem).row_norms_sq)) or 1.0
+
+
+def _accepted(problem: Problem, make_method: MakeMethod, steps: Iterable[float]) -> list[float]:
+    """SGDQN refuses large steps outright. If it takes none, its reason is the error."""
+    found: list[float] = []
+    for step in steps:
+        try:
+            make_method(step).validate(problem)
+        except ValueError:
+            if not found:
+                raise
+            break
+        found.append(step)
+    return found
+
+
+def tuning_grid(problem: Linear, make_method: MakeMethod) -> list[float]:
+    """Nine step sizes over four decades, around one that suits the size of the rows."""
+    method, norm_sq = make_method(1.0), _mean_norm_sq(problem)
+    if isinstance(method, Optax):
+        import optax
+
+        # These divide the gradient by its own size, so a step is a distance in x.
+        centre = (0.3 if method.optimiser is optax.adagrad else 0.01) / np.sqrt(norm_sq)
+    else:
+        centre = (3 if method.sampler is None else 0.3) / (norm_sq + problem.l2)
+    centre *= 1 if method.sampler is None else np.sqrt(method.sampler.batch_size)
+    steps = (float(f"{step:.2g}") for step in centre * _HALF_DECADES)
+    return _accepted(problem, make_method, steps)
+
+
+def first_step(problem: Linear, make_method: MakeMethod, cap: Step | None, key: jax.Array) -> Step:
+    """A first step of at most `cap`, and a clause on where it came from."""
+    method = make_method(1.0)
+    if isinstance(problem, Perceptron):
+        # Its objective is least at x = 0, so a trial would pick the smallest step.
+        gain = 1 / (_mean_norm_sq(problem) + 32 * float(problem.l2))
+        return Step(gain, f"The first step, {gain:.3g}, follows from the size of the rows")
+    if cap and isinstance(method, GD | SAGA | SVRG):
+        return Step(cap.size, f"The step is {cap.origin} = {cap.size:.3g}, as its theorems ask")
+    if method.sampler is None:
+        raise ValueError(
+            f"gd has no default step on a loss that is not smooth; pass {named('step_size')}."
+        )
+    # Where x = 0 is nearly best on the subsample, the least one wins, so it must still move x.
+    largest = float(np.max(on_host(problem).row_norms_sq) + problem.l2) or 1.0
+    unit = 1 / np.sqrt(largest) if isinstance(method, Optax) else 1 / largest
+    steps = _accepted(problem, make_method, 2.0 ** (np.floor(np.log2(unit)) + np.arange(-8, 32)))
+    gain = first_gain(problem, key=key, make_method=make_method, candidates=steps)
+    told = f"A trial on a subsample suggests a first step of {gain:.3g}"
+    if cap is None or gain <= cap.size:
+        return Step(gain, told)
+    capped = f"capped here at {cap.origin} = {cap.size:.3g} so that the theorems apply"
+    return Step(cap.size, f"{told}, {capped}")

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from ...methods.variance_reduced import SAGA, SVRG
+from ..caps import average_cap, distance_cap, variance_reduced_cap
 from ..curves import Bound
 from ..dynamics import Stretch, require
 from ..given import Given, theorem
@@ -13,7 +14,7 @@ from .hypotheses import plain_sgd, steady_limit
 
 def _contracting_distance(given: Given) -> Bound:
     convexity = given.strong_convexity
-    given.require_cap(1 / (2 * given.batch_smoothness), "1/(2·L_c)")
+    given.require_cap(*distance_cap(given))
     variance = given.variance_at_optimum
 
     def rule(stretch: Stretch) -> tuple[Any, Any]:
@@ -48,7 +49,7 @@ def convex_average(given: Given) -> Bound:
     given.require_sgd()
     given.require_average(lambda k: np.ones(len(k)), "the plain mean, Averaged(method)")
     step_size = given.fixed_step
-    given.require_cap(1 / (4 * given.batch_smoothness), "1/(4·L_c)")
+    given.require_cap(*average_cap(given))
     floor = 2 * step_size * given.largest_factor * given.variance_at_optimum
     distance_sq = given.start.distance_sq
     return Bound("gap", lambda k: distance_sq / (step_size * (k + 1.0)) + floor, floor)
@@ -103,7 +104,7 @@ def variance_reduced(given: Given) -> Bound:
     require(method.sampler.batch_size == 1, "this result is for one example a step")
     step_size, convexity = given.fixed_step, given.strong_convexity
     steepest = given.start.constant("max_smoothness")
-    given.require_cap(1 / (6 * steepest), "1/(6·L_max)")
+    given.require_cap(*variance_reduced_cap(given))
     refresh = 1 / problem.num_examples if type(method) is SAGA else method.probability(problem)
     first = given.start.distance_sq + 8 * step_size**2 * steepest * given.start.gap / refresh
     rate = max(1 - step_size * convexity, 1 - float(refresh) / 2)

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from ...schedules import Decreasing
+from ..caps import descent_cap
 from ..dynamics import ROUNDING, require
 from ..given import Given
 
@@ -16,8 +17,8 @@ def plain_sgd(given: Given, *, l1: bool = False) -> None:
 
 def short_fixed_step(given: Given) -> float:
     plain_sgd(given)
-    smoothness, step_size = given.smoothness, given.fixed_step
-    given.require_cap(1 / smoothness, "1/L")
+    cap, step_size = descent_cap(given), given.fixed_step
+    given.require_cap(*cap)
     return step_size
 
 
