@@ -1,7 +1,7 @@
 """Every choice of a step size that the user did not make."""
 
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,7 @@ from ..base import hashing
 from ..base.errors import named
 from ..base.settings import count, number
 from ..base.trees import PyTree, Sealed
+from ..core.arguments import MethodLike
 from ..core.loop import State, checked_method, checked_start, initial_state, step_on_rows
 from ..methods.base import Method
 from ..methods.batch import GD
@@ -27,9 +28,6 @@ from ..theory import caps
 from ..theory.dynamics import require
 from ..theory.given import Given
 from ..theory.start import Start
-
-if TYPE_CHECKING:
-    import optax
 
 MakeMethod = Callable[..., Method]
 _HALF_DECADES = 10 ** np.arange(-2, 2.5, 0.5)
@@ -66,7 +64,7 @@ def first_gain(
     x0: PyTree | None = None,
     *,
     key: jax.Array,
-    make_method: Callable[..., "Method | optax.GradientTransformation"] = SGD,
+    make_method: Callable[..., MethodLike] = SGD,
     candidates: ArrayLike | None = None,
     examples: int = 1000,
 ) -> float:
