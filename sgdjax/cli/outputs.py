@@ -4,7 +4,7 @@ import argparse
 import io
 import json
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -73,7 +73,7 @@ class Outputs:
             file.write(contents)
 
     def finish(
-        self, title: str, draw: "Callable[[Axes], Axes]", results: dict[str, object]
+        self, title: str, draw: "Callable[[Axes], Axes]", results: Mapping[str, object]
     ) -> None:
         """Write the plot that `draw` makes on an axis, the page, and the JSON."""
         text = json.dumps(plain_values({"version": JSON_VERSION, **results}), indent=1)

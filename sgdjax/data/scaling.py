@@ -11,8 +11,8 @@ from .dataset import MAX_ENTRIES, Dataset, Scaling
 
 def standardized(dataset: Dataset, scaling: Scaling | None) -> Dataset:
     """Apply `scaling`, or the data's own. Dense features are overwritten."""
-    is_sparse = not isinstance(dataset.features, np.ndarray)
-    features = dataset.features.toarray() if is_sparse else dataset.features
+    given = dataset.features
+    features = given if isinstance(given, np.ndarray) else given.toarray()
     try:
         with np.errstate(over="raise"):
             scaling = scaling or _measure(features)
@@ -25,7 +25,7 @@ def standardized(dataset: Dataset, scaling: Scaling | None) -> Dataset:
         ) from None
     return replace(
         dataset,
-        features=_as_csr(features) if is_sparse else features,
+        features=features if features is given else _as_csr(features),
         _preparation=replace(dataset._preparation, scaling=scaling),
     )
 
