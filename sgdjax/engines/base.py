@@ -65,7 +65,7 @@ class Job:
     start: Sealed
     key: jax.Array
     seeds: int
-    processes: Processes
+    processes: Processes = dataclasses.field(default_factory=Processes)
     with_probes: bool = False
 
     @property

@@ -1,16 +1,21 @@
 """The lists of sizes, tolerances and budgets that this package takes."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ..base.precision import is_tracing
 from ..base.trees import PyTree, coarsest_dtype
+from ..engines.driver import QUIET_SECONDS
 from ..methods.base import Method
 from ..problems.base import Problem
 from ..problems.rows import as_numbers
+from ..storage.fingerprints import state_outline
 from ..theory.resolution import resolution
+
+Item = TypeVar("Item")
 
 MAX_LISTED = 1000
 # Steps at which a tolerance is checked lie this factor apart.
@@ -22,7 +27,7 @@ def require_host(name: str) -> None:
         raise TypeError(f"{name} runs on the host; call it outside jit, vmap and grad.")
 
 
-def listed(name: str, values: Any, *, positive: bool = True) -> np.ndarray:
+def listed(name: str, values: ArrayLike, *, positive: bool = True) -> np.ndarray:
     """One number or several, distinct and in increasing order."""
     numbers = np.atleast_1d(as_numbers(name, values)).astype(np.float64)
     if numbers.ndim != 1 or not 0 < len(numbers) <= MAX_LISTED:
@@ -39,13 +44,12 @@ def checking_steps(steps: int) -> np.ndarray:
 
 
 def require_resolved(
-    tolerance: float, metric: str, problem: Problem, method: Method, x0: PyTree, parameters: PyTree
+    tolerance: float, metric: str, problem: Problem, method: Method, x0: PyTree
 ) -> None:
     """Refuse a tolerance on a built-in metric that only rounding could meet."""
-    dtype = coarsest_dtype(parameters)
-    floor = resolution(problem, method, x0, np.zeros(1, int), dtype).allowance(metric, np.zeros(1))[
-        0
-    ]
+    dtype = coarsest_dtype(state_outline(problem, method, x0).parameters)
+    start = np.zeros(1, int)
+    floor = resolution(problem, method, x0, start, dtype).allowance(metric, np.zeros(1))[0]
     if tolerance <= floor:
         way_out = "" if dtype == np.float64 or tolerance <= 0 else ", or turn jax_enable_x64 on"
         raise ValueError(
@@ -54,8 +58,7 @@ def require_resolved(
         )
 
 
-def progress_bar(items: list[Any], show: bool) -> Iterable[Any]:
-    """The items, with a bar once they have taken a few seconds."""
+def progress_bar(items: list[Item], show: bool) -> Iterable[Item]:
     from tqdm import tqdm
 
-    return tqdm(items, disable=not show, delay=2, leave=False)
+    return tqdm(items, disable=not show, delay=QUIET_SECONDS, leave=False)

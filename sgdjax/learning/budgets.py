@@ -2,27 +2,29 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
 
 import jax
 import numpy as np
+from numpy.typing import ArrayLike
 
+from ..base import hashing
 from ..base.settings import MAX_STEPS, count
 from ..base.tables import Table
 from ..base.trees import PyTree
-from ..methods.base import Method
-from ..problems.base import Problem
+from ..core.loop import checked_start
+from ..engines.base import Job
 from ..problems.facts import NoOptimum
+from ..tuning.budget import affordable_steps
 from .arguments import listed, progress_bar, require_host
 from .clock import Clock
 from .contenders import five_methods
-from .samples import MAX_SEEDS, Samples, counted, require_room, with_interval
+from .results import MAX_SEEDS, BySeed, counted, require_room, with_interval
 from .sources import Source, checked_source
-from .trials import Trials, iterates_at, method_for
+from .training import MethodOrBuilder, groups, method_for, training_set
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Tradeoff(Samples):
+class Tradeoff(BySeed):
     """What each budget buys, from `tradeoff`.
 
     `result["risk"]` is the expected risk as seeds × methods × examples × budgets, and
@@ -112,49 +114,26 @@ class Tradeoff(Samples):
         return Table(columns, rows, title, self._notes(measure))
 
 
-def _steps_for_gradients(problem: Problem, method: Method, budgets: np.ndarray) -> np.ndarray:
-    """The most steps that stay within each budget, by bisection."""
-    beyond = 1
-    while beyond <= MAX_STEPS and method.gradient_count(problem, beyond) <= budgets[-1]:
-        beyond *= 2
-    steps = np.zeros(len(budgets), np.int64)
-    for stride in beyond >> np.arange(beyond.bit_length()):
-        steps += stride * (method.gradient_count(problem, steps + stride) <= budgets)
-    return steps
-
-
-def _planned(
-    trials: Trials, key: jax.Array, method: Any, examples: int, budgets: np.ndarray, unit: str
-) -> tuple[Method, np.ndarray]:
-    problem = trials.training_set(examples)
-    method = method_for(problem, method)
+def _steps_within(job: Job, budgets: np.ndarray, unit: str) -> np.ndarray:
     if unit == "gradients":
-        steps = _steps_for_gradients(problem, method, budgets)
-    else:
-        steps = Clock(problem, method, trials.start, key, "auto").steps_within(budgets)
+        return affordable_steps(job.problem, job.method, budgets, "budgets")
+    steps = Clock(job, "auto").steps_within(budgets)
     if steps[-1] > MAX_STEPS:
         raise ValueError(
-            f"budgets has {budgets[-1]:g} {unit}, which is more than the limit of {MAX_STEPS:,} "
-            f"steps of {method!r}; lower it."
+            f"budgets has {budgets[-1]:g} seconds, which takes {job.method!r} past the limit of "
+            f"{MAX_STEPS:,} steps; lower it."
         )
-    return method, steps.astype(np.int32)
-
-
-def _optimal_risk(trials: Trials, examples: int) -> float:
-    risks = np.zeros(len(trials.key_bits))
-    for chunk in trials.chunks(examples, 1):
-        risks[chunk.seeds] = trials.optimal_risks(chunk, chunk.minimisers())
-    return float(risks.mean())
+    return steps.astype(np.int64)
 
 
 def tradeoff(
     source: Source,
-    methods: Mapping[str, Any] | None = None,
+    methods: Mapping[str, MethodOrBuilder] | None = None,
     x0: PyTree | None = None,
     *,
     key: jax.Array,
-    examples: Any,
-    budgets: Any,
+    examples: ArrayLike,
+    budgets: ArrayLike,
     unit: str = "gradients",
     seeds: int = 32,
     progress: bool = True,
@@ -178,23 +157,30 @@ def tradeoff(
         raise ValueError(f"unit={unit!r} is unknown; use 'gradients' or 'seconds'.")
     if methods is not None and not (isinstance(methods, Mapping) and methods):
         raise ValueError(f"methods={methods!r} names no method; pass {{name: method}}.")
-    trials = Trials(source, x0, key, count("seeds", seeds, maximum=MAX_SEEDS))
-    methods = five_methods(trials.training_set(sizes[-1])) if methods is None else methods
-    shape = (len(trials.key_bits), len(methods), len(sizes), len(budgets))
+    key, seeds = hashing.as_key(hashing.bits_of_key(key)), count("seeds", seeds, maximum=MAX_SEEDS)
+    methods = five_methods(training_set(source, key, sizes[-1])) if methods is None else methods
+    shape = (seeds, len(methods), len(sizes), len(budgets))
     require_room(shape)
-    plans = [
-        [_planned(trials, key, method, size, budgets, unit) for method in methods.values()]
-        for size in sizes
-    ]
+    risk, steps, built = np.zeros(shape), np.zeros(shape[1:], np.int64), {}
+    for column, size in enumerate(sizes):
+        first = training_set(source, key, size)
+        for row, given in enumerate(methods.values()):
+            method = built[row, column] = method_for(first, given)
+            job = Job(first, method, checked_start(x0), key, 1)
+            steps[row, column] = _steps_within(job, budgets, unit)
 
-    risk = np.zeros(shape)
-    for column in progress_bar(list(range(len(sizes))), progress):
-        for chunk in trials.chunks(sizes[column], len(budgets)):
-            for row, (method, stops) in enumerate(plans[column]):
-                found = iterates_at(chunk.runs, method, stops)
-                risk[chunk.seeds, row, column] = trials.risks(chunk, found)
+    for column, size in progress_bar(list(enumerate(sizes)), progress):
+        for group in groups(source, x0, key, seeds, size, len(budgets)):
+            for row in range(len(methods)):
+                iterates = group.iterates_at(built[row, column], steps[row, column])
+                risk[group.seeds, row, column] = group.risks(iterates)
+
+    def optimal_risk(size: int) -> float:
+        every = groups(source, x0, key, seeds, size, 1)
+        return float(np.vstack([each.risks([each.minimisers]) for each in every])[:seeds].mean())
+
     try:
-        optima = _optimal_risk(trials, max(sizes[-1] // 2, 1)), _optimal_risk(trials, sizes[-1])
+        optima = optimal_risk(max(sizes[-1] // 2, 1)), optimal_risk(sizes[-1])
     except NoOptimum:
         optima = None
 
@@ -205,7 +191,7 @@ def tradeoff(
         np.array(sizes),
         budgets,
         unit,
-        np.array([[stops for _, stops in plan] for plan in plans], np.int64).swapaxes(0, 1),
+        steps,
         optima,
         bayes,
         source._caveats,

@@ -1,17 +1,13 @@
 """How long one run takes, without compiling and without recording."""
 
 import time
+import timeit
 
 import jax
 import numpy as np
 
-from ..base.trees import Sealed
 from ..engines.base import Job
-from ..engines.devices import Processes
-from ..engines.pacing import Slicer
-from ..methods.base import Method
-from ..problems.base import Problem
-from ..studies.monte_carlo import start_engine
+from ..engines.driver import Driver
 
 # Anything shorter is timed several times, and the fastest counts.
 _SHORT_SECONDS = 0.25
@@ -20,45 +16,31 @@ _ENOUGH_SECONDS = 0.01
 
 
 class Clock:
-    """Replays the first seed alone, so that its time is that of one run, not a share of many."""
+    """Replays a job of one seed, so that its time is that of one run, not a share of many."""
 
-    def __init__(
-        self, problem: Problem, method: Method, start: Sealed, key: jax.Array, backend: str
-    ):
-        self.job = Job(problem, method, start, key, 1, Processes())
-        self.engine = start_engine(self.job, backend)
-        self.beginning = [np.array(array) for array in self.engine.snapshot()]
-        self.no_probe = np.full(1, -1, np.int32)
-        self.engine.advance(0, 1, self.no_probe)
+    def __init__(self, job: Job, backend: str):
+        self.driver = Driver(job, backend)
+        self.beginning = [np.array(array) for array in self.driver.engine.snapshot()]
+        self._replay(np.array([0, 1]))
         # A method may do real work before its first step, as SAGA does.
-        self.starting = min(self._time_start() for _ in range(_REPEATS))
+        begin = lambda: jax.block_until_ready(job.initial_states(job.own_seeds))  # noqa: E731
+        self.starting = min(timeit.repeat(begin, number=1, repeat=_REPEATS))
 
-    def _time_start(self) -> float:
-        began = time.perf_counter()
-        jax.block_until_ready(self.job.initial_states(self.job.own_seeds))
-        return time.perf_counter() - began
-
-    def _replay(self, stops: np.ndarray, pace: Slicer) -> np.ndarray:
-        self.engine.restore(self.beginning, 0)
-        seconds = np.zeros(len(stops))
-        for index, (first, stop) in enumerate(zip([0, *stops], stops, strict=False)):
-            for start, end in pace.slices(int(first), int(stop)):
-                began = time.perf_counter()
-                self.engine.advance(start, end, self.no_probe)
-                seconds[index] += time.perf_counter() - began
-        return seconds
+    def _replay(self, stops: np.ndarray) -> np.ndarray:
+        self.driver.engine.restore(self.beginning, 0)
+        times = [time.perf_counter() for _ in self.driver.visits(stops)]
+        return np.diff(times, prepend=times[0])
 
     def seconds(self, stops: np.ndarray) -> np.ndarray:
-        """The time from the start to each of these increasing steps."""
-        pace = Slicer(int(stops[-1]), self.job.processes, False)
-        spans = self._replay(stops, pace)
+        """The time from the start to each of these steps, which rise from 0."""
+        spans = self._replay(stops)
         for _ in range(_REPEATS if spans.sum() < _SHORT_SECONDS else 0):
-            spans = np.minimum(spans, self._replay(stops, pace))
+            spans = np.minimum(spans, self._replay(stops))
         return self.starting + np.cumsum(spans)
 
     def steps_within(self, seconds: np.ndarray) -> np.ndarray:
         """How many steps fit in each of these times, if all steps take equally long."""
         steps = 1
-        while (taken := self.seconds(np.array([steps]))[0] - self.starting) < _ENOUGH_SECONDS:
+        while (taken := self.seconds(np.array([0, steps]))[1] - self.starting) < _ENOUGH_SECONDS:
             steps *= 8
         return np.floor(np.maximum(seconds - self.starting, 0) * steps / taken)

@@ -1,7 +1,5 @@
 """The five methods of Bottou's comparison, with gains that follow from the problem."""
 
-from typing import Any
-
 import numpy as np
 
 from .. import schedules
@@ -10,11 +8,12 @@ from ..methods.batch import GD, Newton
 from ..methods.second_order import SecondOrderSGD
 from ..methods.sgd import SGD
 from ..problems.base import Problem
-from ..problems.constants import constants
 from ..problems.host import DENSE_WIDTH, on_host
 from ..problems.linear import Linear
 from ..problems.optimum import optimum
 from ..sampling import Reshuffle
+from ..tuning.default_steps import longest_covered
+from .training import MethodOrBuilder
 
 # Curvature below this share of the largest belongs to features that depend on others.
 _FLAT = 1e-10
@@ -27,7 +26,7 @@ def _least_curvature(problem: Linear) -> float:
     return float(spectrum[spectrum >= _FLAT * spectrum[-1]][0])
 
 
-def five_methods(largest: Problem) -> dict[str, Any]:
+def five_methods(largest: Problem) -> dict[str, MethodOrBuilder]:
     """GD, 2GD, SGD, 2SGD and ASGD, set up on the largest training set."""
     fits = isinstance(largest, Linear) and largest.is_smooth and len(largest.shape) == 1
     if not isinstance(largest, Linear) or not fits or largest.shape[0] > DENSE_WIDTH:
@@ -36,11 +35,11 @@ def five_methods(largest: Problem) -> dict[str, Any]:
             f"smooth linear problem with one score and at most {DENSE_WIDTH:,} features; pass "
             "methods={name: method}."
         )
-    gain, curvature = 0.5 / constants(largest).max_smoothness, _least_curvature(largest)
+    gain, curvature = longest_covered(largest, SGD(1.0)).size, _least_curvature(largest)
     # The average begins once the start is mostly forgotten, and early in the first pass.
     start = int(min(2 / (gain * curvature), largest.num_examples / 4))
     return {
-        "GD": lambda problem: GD(1 / constants(problem).smoothness),
+        "GD": lambda problem: GD(longest_covered(problem, GD(1.0)).size),
         "2GD": Newton(),
         "SGD": SGD(schedules.bottou(gain, curvature), sampler=Reshuffle()),
         # So damped, its first steps are no longer than those of SGD.

@@ -2,37 +2,36 @@
 
 import contextlib
 import dataclasses
-import itertools
-from typing import Any
 
 import jax
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ..base.settings import count
 from ..base.tables import Table
 from ..base.trees import PyTree
+from ..core.arguments import MethodLike, MetricsLike, Steps
 from ..core.loop import checked_method, checked_start, example_start
 from ..core.metrics import RUNNING_GRADIENT, Metrics, checked_steps, resolve_metrics
-from ..engines.base import Engine, Job
-from ..engines.devices import Processes
+from ..engines.base import Job
+from ..engines.driver import Driver, require_backend
 from ..engines.memory import require_memory
-from ..engines.pacing import Slicer
 from ..engines.recording import record
 from ..methods.base import Method
 from ..problems.base import Problem
 from ..problems.facts import NoOptimum
 from ..problems.linear import Linear
 from ..problems.optimum import optimum
-from ..storage.fingerprints import described, state_outline
-from ..studies.monte_carlo import start_engine
+from ..storage.fingerprints import described
 from .arguments import checking_steps, listed, require_host, require_resolved
 from .clock import Clock
 from .gaussian import Gaussian
-from .samples import MAX_SEEDS, Samples
+from .results import MAX_SEEDS, BySeed
+from .sources import Source
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Cost(Samples):
+class Cost(BySeed):
     """What it took to meet each tolerance, from `cost_to_reach`.
 
     `cost["steps"]`, `cost["gradients"]` and `cost["seconds"]` are seeds × tolerances. They are
@@ -82,7 +81,7 @@ class Cost(Samples):
         return Table(columns, rows, self._title, notes)
 
 
-def _one_metric(problem: Problem, x0: PyTree | None, metric: Any) -> Metrics:
+def _one_metric(problem: Problem, x0: PyTree | None, metric: MetricsLike) -> Metrics:
     chosen = resolve_metrics(problem, x0, metric)
     if metric is None or len(chosen.names) != 1 or RUNNING_GRADIENT in chosen.names:
         raise ValueError(
@@ -93,29 +92,29 @@ def _one_metric(problem: Problem, x0: PyTree | None, metric: Any) -> Metrics:
 
 
 def _least_possible(problem: Problem, x0: PyTree | None, chosen: Metrics) -> float | None:
-    """What no x can go below, where that is known at little cost."""
-    name = chosen.names[0]
-    function = chosen.functions.open().get(name)
-    owner: Any = problem if function is None else getattr(function, "__self__", None)
-    name = name if function is None else getattr(function, "__name__", "")
-    if isinstance(owner, Gaussian) and name in ("risk", "expected_risk", "excess_risk"):
-        return owner._least_risk(x0) - (owner.bayes_risk or 0) * (name == "excess_risk")
-    if isinstance(owner, Linear) and name == "objective":
+    """What no x can go below, where the metric is a method of an object that knows."""
+    (name,) = chosen.names
+    own = chosen.functions.open()
+    function = own[name] if own else getattr(problem, "value" if name == "objective" else name)
+    owner, rule = getattr(function, "__self__", None), getattr(function, "__func__", None)
+    if isinstance(owner, Gaussian) and rule is type(owner).excess_risk:
+        return owner._least_risk(x0) - (owner.bayes_risk or 0)
+    if isinstance(owner, Gaussian) and rule in (Problem.risk, type(owner).expected_risk):
+        return owner._least_risk(x0)
+    if isinstance(owner, Linear) and rule is Linear.value:
         with contextlib.suppress(NoOptimum):
             return optimum(owner).value - optimum(owner).certificate
-    owner = getattr(owner, "template", owner)
-    is_mean = name in ("objective", "risk", "error", "expected_risk")
-    return 0.0 if isinstance(owner, Linear) and is_mean else None
+    is_mean = rule in (Linear.value, Linear.risk, Linear.error, Source.expected_risk)
+    return 0.0 if is_mean and isinstance(getattr(owner, "template", owner), Linear) else None
 
 
 def _require_reachable(
-    tolerance: float, problem: Problem, method: Method, x0: Any, chosen: Metrics
+    tolerance: float, problem: Problem, method: Method, x0: PyTree | None, chosen: Metrics
 ) -> None:
-    name, start = chosen.names[0], example_start(x0)
+    (name,) = chosen.names
     if name in ("gap", "distance_sq", "grad_norm_sq"):
-        parameters = state_outline(problem, method, x0).parameters
-        require_resolved(tolerance, name, problem, method, start, parameters)
-    elif (least := _least_possible(problem, start, chosen)) is not None and tolerance < least:
+        require_resolved(tolerance, name, problem, method, x0)
+    elif (least := _least_possible(problem, x0, chosen)) is not None and tolerance < least:
         raise ValueError(
             f"tolerances has {tolerance:g}, which cannot be reached: no x has a {name} below "
             f"{least:.6g}; raise it."
@@ -123,17 +122,15 @@ def _require_reachable(
 
 
 def _first_passages(
-    engine: Engine, chosen: Metrics, tolerances: np.ndarray, at: np.ndarray, pace: Slicer
+    driver: Driver, chosen: Metrics, tolerances: np.ndarray, at: np.ndarray, progress: bool
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The steps that meet each tolerance, who diverged, and each seed's least value."""
-    seeds, name = len(engine.key_bits), chosen.names[0]
+    seeds = driver.job.seeds
     steps, least = np.full((seeds, len(tolerances)), np.inf), np.full(seeds, np.inf)
-    diverged, no_probe = np.zeros(seeds, bool), np.full(seeds, -1, np.int32)
-    for previous, stop in itertools.pairwise([0, *at.tolist()]):
-        for start, end in pace.slices(previous, stop):
-            engine.advance(start, end, no_probe)
-        found, finite = record(chosen, engine, stop)
-        values = np.asarray(found[name], np.float64)
+    diverged = np.zeros(seeds, bool)
+    for stop in driver.visits(at, progress):
+        found, finite = record(chosen, driver.engine, stop)
+        values = np.asarray(found[chosen.names[0]], np.float64)
         if values.ndim != 1:
             raise ValueError(f"metric returned shape {values.shape[1:]}; it must be one number.")
         diverged |= np.isinf(steps[:, -1]) & ~(finite & np.isfinite(values))
@@ -146,14 +143,14 @@ def _first_passages(
 
 def cost_to_reach(
     problem: Problem,
-    method: Any,
+    method: MethodLike,
     x0: PyTree | None = None,
     *,
     key: jax.Array,
     steps: int,
-    tolerances: Any,
-    metric: Any = "gap",
-    at: Any = None,
+    tolerances: ArrayLike,
+    metric: MetricsLike = "gap",
+    at: Steps | None = None,
     seeds: int = 16,
     backend: str = "auto",
     progress: bool = True,
@@ -177,36 +174,29 @@ def cost_to_reach(
     method = checked_method(problem, method)
     steps, at = checked_steps(steps, checking_steps(count("steps", steps, 0)) if at is None else at)
     tolerances = listed("tolerances", tolerances, positive=False)[::-1]
-    if backend not in ("auto", "general", "fused"):
-        raise ValueError(f"backend={backend!r} is unknown; use 'auto', 'general' or 'fused'.")
-    seeds, start = count("seeds", seeds, maximum=MAX_SEEDS), checked_start(x0)
+    require_backend(backend)
+    job = Job(problem, method, checked_start(x0), key, count("seeds", seeds, maximum=MAX_SEEDS))
     chosen = _one_metric(problem, example_start(x0), metric)
-    _require_reachable(tolerances[-1], problem, method, x0, chosen)
-
-    job = Job(problem, method, start, key, seeds, Processes())
-    needed = seeds * (2 * job.state_bytes + 64 * len(tolerances))
-    require_memory(needed, f"seeds={seeds:,}", "use fewer")
-    engine = start_engine(job, backend)
-    with contextlib.closing(Slicer(steps, Processes(), progress)) as pace:
-        met, diverged, least = _first_passages(
-            engine, chosen, tolerances, np.union1d(at, [steps]), pace
-        )
+    _require_reachable(tolerances[-1], problem, method, example_start(x0), chosen)
+    needed = job.seeds * (2 * job.state_bytes + 64 * len(tolerances))
+    require_memory(needed, f"seeds={job.seeds:,}", "use fewer")
+    driver, checks = Driver(job, backend), np.union1d(at, [steps])
+    met, diverged, least = _first_passages(driver, chosen, tolerances, checks, progress)
 
     reached = np.isfinite(met)
     finite = np.where(reached, met, 0).astype(np.int64)
     # The clock stops once for each tolerance; other seeds' times are read off between its stops.
     stops = np.union1d([0], finite.max(axis=0))
-    seconds = np.interp(
-        finite, stops, Clock(problem, method, start, key, engine.name).seconds(stops)
-    )
+    clock = Clock(dataclasses.replace(job, seeds=1), driver.engine.name)
+    seconds = np.interp(finite, stops, clock.seconds(stops))
     costs = {"steps": met, "gradients": method.gradient_count(problem, finite), "seconds": seconds}
     return Cost(
         {name: np.where(reached, cost, np.inf) for name, cost in costs.items()},
         tolerances,
         diverged,
-        engine.name,
+        driver.engine.name,
         chosen.names[0],
-        f"{described(method)} on {described(problem)}: {engine.name} path",
+        f"{described(method)} on {described(problem)}: {driver.engine.name} path",
         steps,
         least,
     )

@@ -1,19 +1,22 @@
 """`decomposition`: the excess error as approximation + estimation + optimisation."""
 
 import dataclasses
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Hashable, Mapping
+from typing import Any, cast
 
 import jax
 import numpy as np
+from numpy.typing import ArrayLike
 
+from ..base import hashing
 from ..base.settings import count
 from ..base.tables import Table
 from ..base.trees import PyTree
+from ..core.loop import example_start
 from .arguments import checking_steps, listed, progress_bar, require_host, require_resolved
-from .samples import MAX_SEEDS, Samples, counted, require_room, with_interval
+from .results import MAX_SEEDS, BySeed, counted, require_room, with_interval
 from .sources import Source, checked_source
-from .trials import Trials, method_for, stopped_within
+from .training import MethodOrBuilder, groups, method_for, training_set
 
 TERMS = ("approximation", "estimation", "optimisation")
 _WHY_UNKNOWN = {
@@ -23,7 +26,7 @@ _WHY_UNKNOWN = {
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Decomposition(Samples):
+class Decomposition(BySeed):
     """The terms of the excess error, from `decomposition`.
 
     `result[name]` is seeds × families × examples × tolerances, for these names. E is the
@@ -43,7 +46,7 @@ class Decomposition(Samples):
         reached: whether each run met its tolerance. If not, its last iterate counts.
     """
 
-    families: tuple[Any, ...]
+    families: tuple[Hashable, ...]
     examples: np.ndarray
     tolerances: np.ndarray
     reached: np.ndarray
@@ -67,29 +70,12 @@ class Decomposition(Samples):
         return Table(columns[shown], [row[shown] for row in rows], title, self._notes)
 
 
-def _families(source: Any) -> dict[Any, Source]:
+def _families(source: Source | Mapping[Any, Source]) -> dict[Hashable, Source]:
     if not isinstance(source, Mapping):
         return {repr(checked_source("source", source)): source}
     if not source:
         raise ValueError("source is an empty dict; pass {label: source} for each family.")
     return {label: checked_source(f"source[{label!r}]", each) for label, each in source.items()}
-
-
-def _measure(
-    trials: Trials, method: Any, examples: int, tolerances: np.ndarray, steps: int
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """For every seed: the risk of the optimum, those of the stopped runs, and who got there."""
-    seeds, first = len(trials.key_bits), trials.training_set(examples)
-    method, at = method_for(first, method), checking_steps(steps).astype(np.int32)
-    require_resolved(tolerances[-1], "gap", first, method, trials.example_start, trials.parameters)
-    optimal, stopped = np.zeros(seeds), np.zeros((seeds, len(tolerances)))
-    reached = np.zeros_like(stopped, bool)
-    for chunk in trials.chunks(examples, len(tolerances)):
-        minimisers = chunk.minimisers()
-        kept, reached[chunk.seeds] = stopped_within(chunk.runs, method, minimisers, tolerances, at)
-        optimal[chunk.seeds] = trials.optimal_risks(chunk, minimisers)
-        stopped[chunk.seeds] = trials.risks(chunk, kept)
-    return optimal, stopped, reached
 
 
 def _notes(values: dict[str, np.ndarray], reached: np.ndarray, steps: int) -> list[str]:
@@ -107,13 +93,13 @@ def _notes(values: dict[str, np.ndarray], reached: np.ndarray, steps: int) -> li
 
 def decomposition(
     source: Source | Mapping[Any, Source],
-    method: Any,
+    method: MethodOrBuilder,
     x0: PyTree | None = None,
     *,
     key: jax.Array,
     steps: int,
-    examples: Any,
-    tolerances: Any,
+    examples: ArrayLike,
+    tolerances: ArrayLike,
     seeds: int = 32,
     progress: bool = True,
 ) -> Decomposition:
@@ -139,18 +125,25 @@ def decomposition(
     for family in families.values():
         sizes = np.array([family._checked_size(size) for size in sizes.tolist()])
     is_by_family = isinstance(x0, Mapping) and set(x0) == set(families)
-    starts: Any = x0 if is_by_family else dict.fromkeys(families, x0)
-    trials = [Trials(family, starts[label], key, seeds) for label, family in families.items()]
+    cases = [
+        (each, cast(Mapping, x0)[label] if is_by_family else x0) for label, each in families.items()
+    ]
+    key = hashing.as_key(hashing.bits_of_key(key))
 
     shape = (seeds, len(families), len(sizes), len(tolerances))
     require_room(shape)
     optimal, risk, reached = np.zeros(shape), np.zeros(shape), np.zeros(shape, bool)
     for row, column in progress_bar(list(np.ndindex(shape[1:3])), progress):
-        found = _measure(trials[row], method, int(sizes[column]), tolerances, steps)
-        optimal[:, row, column], risk[:, row, column] = found[0][:, None], found[1]
-        reached[:, row, column] = found[2]
+        (family, start), size = cases[row], int(sizes[column])
+        first = training_set(family, key, size)
+        own = method_for(first, method)
+        require_resolved(tolerances[-1], "gap", first, own, example_start(start))
+        for group in groups(family, start, key, seeds, size, len(tolerances)):
+            cell = (group.seeds, row, column)
+            kept, reached[cell] = group.stopped_within(own, tolerances, checking_steps(steps))
+            optimal[cell], risk[cell] = np.hsplit(group.risks([group.minimisers, *kept]), [1])
 
-    limits = [(own.source.bayes_risk, own.source._least_risk(own.example_start)) for own in trials]
+    limits = [(each.bayes_risk, each._least_risk(example_start(start))) for each, start in cases]
     bayes, least = np.array(limits, float).T[:, :, None, None]
     values = {
         "approximation": np.broadcast_to(least - bayes, shape),

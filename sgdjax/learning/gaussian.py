@@ -1,11 +1,13 @@
 """Populations with Gaussian features, whose expected risk needs no sampling."""
 
 import abc
+from types import ModuleType
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ..base import hashing
 from ..base.precision import to_device, to_host
@@ -22,7 +24,7 @@ _NODES, _SHARES = np.polynomial.legendre.leggauss(48)
 _SMALL_VARIANCE = 1e-4
 
 
-def _half_line(xp: Any, deviation: Any) -> tuple[Any, Any]:
+def _half_line(xp: ModuleType, deviation: Any) -> tuple[Any, Any]:
     """Points |s| and their weights, for the mean of a function that falls like exp(-|s|)."""
     end = xp.minimum(9, 36 / deviation)
     points = end * xp.asarray((_NODES + 1) / 2, end.dtype)
@@ -30,7 +32,7 @@ def _half_line(xp: Any, deviation: Any) -> tuple[Any, Any]:
     return deviation * points, end * xp.asarray(_SHARES, end.dtype) * density
 
 
-def _mean_softplus(xp: Any, variance: Any) -> Any:
+def _mean_softplus(xp: ModuleType, variance: Any) -> Any:
     """E log(1 + exp(s)) for a centred Gaussian s."""
     is_small = variance < _SMALL_VARIANCE
     deviation = xp.sqrt(xp.where(is_small, 1, variance))
@@ -52,7 +54,7 @@ def _normal(key: jax.Array, shape: tuple[int, int]) -> jax.Array:
     return 2**0.5 * jax.lax.erf_inv(((bits >> 9).astype(jnp.float32) + 0.5) / 2**22 - 1)
 
 
-def _covariance_root(covariance: Any, size: int) -> np.ndarray:
+def _covariance_root(covariance: ArrayLike | None, size: int) -> np.ndarray:
     """The Cholesky factor, or its diagonal alone."""
     matrix = np.ones(size) if covariance is None else as_numbers("covariance", covariance)
     matrix = np.asarray(matrix, np.float64)
@@ -80,7 +82,12 @@ class Gaussian(Stream):
     signal: jax.Array
 
     def _set_up(
-        self, learner: type[Linear], truth: Any, covariance: Any, width: Any, l2: Any
+        self,
+        learner: type[Linear],
+        truth: ArrayLike,
+        covariance: ArrayLike | None,
+        width: int | None,
+        l2: float,
     ) -> None:
         truth = np.asarray(as_numbers("truth", truth), np.float64)
         if truth.ndim != 1 or not truth.size:
@@ -142,9 +149,9 @@ class GaussianLeastSquares(Gaussian):
 
     def __init__(
         self,
-        truth: Any,
+        truth: ArrayLike,
         *,
-        covariance: Any = None,
+        covariance: ArrayLike | None = None,
         noise: float = 1.0,
         width: int | None = None,
         l2: float = 0,
@@ -185,7 +192,12 @@ class GaussianLogistic(Gaussian):
     curvature: Any
 
     def __init__(
-        self, truth: Any, *, covariance: Any = None, width: int | None = None, l2: float = 0
+        self,
+        truth: ArrayLike,
+        *,
+        covariance: ArrayLike | None = None,
+        width: int | None = None,
+        l2: float = 0,
     ):
         self._set_up(Logistic, truth, covariance, width, l2)
         variance = sum(self._variances())

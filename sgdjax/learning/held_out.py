@@ -1,8 +1,6 @@
 """A training set and a test set, as a source of smaller training sets."""
 
-import copy
-from typing import Any
-
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -45,21 +43,20 @@ def _chosen_rows(rows: Rows, chosen: jax.Array, room: int) -> Rows:
 
 
 @jax.jit(static_argnames="room")
-def _subset(problem: Any, chosen: jax.Array, room: int) -> Problem:
-    subset = copy.copy(problem)
+def _subset(problem: Linear | FiniteSum, chosen: jax.Array, room: int) -> Problem:
     if isinstance(problem, FiniteSum):
         data = jax.tree.map(lambda leaf: leaf[chosen], problem.data)
-        vars(subset).update(data=data, minimiser=Sealed(None))
+        return eqx.tree_at(lambda own: (own.data, own.minimiser), problem, (data, Sealed(None)))
+    data = _chosen_rows(problem.rows, chosen, room), problem.targets[chosen]
+    subset = eqx.tree_at(lambda own: (own.rows, own.targets), problem, data)
+    if problem.weights is None:
         return subset
-    rows = _chosen_rows(problem.rows, chosen, room)
-    vars(subset).update(rows=rows, targets=problem.targets[chosen])
-    if problem.weights is not None:
-        weights = problem.weights[chosen]
-        vars(subset).update(weights=weights / jnp.where(weights.any(), weights.mean(), 1))
-    return subset
+    weights = problem.weights[chosen]
+    weights /= jnp.where(weights.any(), weights.mean(), 1)
+    return eqx.tree_at(lambda own: own.weights, subset, weights)
 
 
-def _outline(problem: Linear | FiniteSum) -> dict[str, Any]:
+def _outline(problem: Linear | FiniteSum) -> dict[str, object]:
     """What a training set and its test set must have in common."""
     if isinstance(problem, FiniteSum):
         # Shapes may differ here, as when each set is padded to its own longest sentence.
@@ -107,11 +104,14 @@ class HeldOut(Source):
                     "load the test file with like=train and pass it to train.with_data(...)."
                 )
         self.train, self.bayes_risk = train, None
-        self.template = copy.copy(test)
-        vars(self.template).update(l2=train.l2, l1=train.l1, has_l1=train.has_l1)
+        self.template = eqx.tree_at(lambda own: (own.l2, own.l1), test, (train.l2, train.l1))
 
     def __repr__(self) -> str:
         return f"HeldOut({self.train!r}, {self.template.num_examples} test examples)"
+
+    @property
+    def _learner(self) -> Problem:
+        return self.train
 
     @property
     def _caveats(self) -> tuple[str, ...]:
@@ -120,7 +120,7 @@ class HeldOut(Source):
             "the choice of training subset and the method's draws, not the luck of either set.",
         )
 
-    def _checked_size(self, examples: Any) -> int:
+    def _checked_size(self, examples: float) -> int:
         return count("examples", examples, maximum=self.train.num_examples)
 
     def _draw(self, key: jax.Array, examples: int) -> Problem:

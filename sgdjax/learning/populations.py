@@ -1,7 +1,6 @@
 """Distributions that can be sampled without end. Each is also a problem: its expected risk."""
 
 import abc
-import copy
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -64,9 +63,9 @@ class Stream(Source, Problem):
         return self.template.begin(x0, key)
 
     def for_run(self, context: Any) -> Self:
-        bound = copy.copy(self)
-        vars(bound).update(template=self.template.for_run(context), context=context)
-        return bound
+        bound = self.template.for_run(context), context
+        where = lambda own: (own.template, own.context)  # noqa: E731
+        return eqx.tree_at(where, self, bound, is_leaf=lambda node: node is None)
 
     def for_step(self, batch: Batch) -> tuple[Problem, Batch]:
         if batch.rows is None:
@@ -140,8 +139,7 @@ class Population(Stream):
         # What was stated about a FiniteSum holds only with its penalties.
         if not isinstance(self.template, Linear) and (self.l2 or self.has_l1):
             return None
-        plain = copy.copy(self.template)
-        vars(plain).update(l2=np.zeros(()), l1=np.zeros(()), has_l1=False)
+        plain = eqx.tree_at(lambda own: (own.l2, own.l1), self.template, (np.zeros(()),) * 2)
         try:
             best = optimum(plain, x0)
         except NoOptimum:
@@ -152,7 +150,7 @@ class Population(Stream):
         return self.template.loss_gradient_on(x, None)
 
 
-def _drawn_by(draw: Callable[[jax.Array, int], Any], key: jax.Array, examples: int) -> Problem:
+def _drawn_by(draw: Callable[[jax.Array, int], Problem], key: jax.Array, examples: int) -> Problem:
     drawn = draw(key, examples)
     if not isinstance(drawn, Problem):
         raise TypeError(

@@ -17,7 +17,7 @@ from ..sampling import Examples
 MAX_ENTRIES = 2**31
 
 
-def checked_size(name: str, examples: Any, like: Problem) -> int:
+def checked_size(name: str, examples: float, like: Problem) -> int:
     return count(name, examples, maximum=MAX_ENTRIES // max(like.floats_per_example, 2))
 
 
@@ -28,19 +28,24 @@ class Source(Module):
         bayes_risk: the expected risk of the best possible predictor, or None if it is unknown.
     """
 
-    # A problem with this source's loss, penalties and shape of x.
+    # A problem with the loss that judges a model, and the shape of x.
     template: Problem
     bayes_risk: float | None = eqx.field(static=True)
 
     @abc.abstractmethod
     def _draw(self, key: jax.Array, examples: int) -> Problem: ...
 
-    def _checked_size(self, examples: Any) -> int:
+    def _checked_size(self, examples: float) -> int:
         return checked_size("examples", examples, self.template)
 
     def _least_risk(self, x0: PyTree | None) -> float | None:
         """The expected risk of the best model in the family, if it can be found."""
         return None
+
+    @property
+    def _learner(self) -> Problem:
+        """A problem of the kind that training sets are."""
+        return self.template
 
     @property
     def _caveats(self) -> tuple[str, ...]:
@@ -72,7 +77,7 @@ class Source(Module):
         return self.expected_risk(x) - self.bayes_risk
 
 
-def checked_source(name: str, source: Any) -> Source:
+def checked_source(name: str, source: object) -> Source:
     if not isinstance(source, Source):
         raise TypeError(
             f"{name} is a {type(source).__name__}, which does not say what unseen examples look "
@@ -98,8 +103,8 @@ class Redrawn(Problem):
     examples: int = eqx.field(static=True)
 
     def __init__(self, source: Source, examples: int):
-        template = source.template
-        self.l2, self.l1, self.has_l1 = template.l2, template.l1, template.has_l1
+        learner = source._learner
+        self.l2, self.l1, self.has_l1 = learner.l2, learner.l1, learner.has_l1
         self.source, self.examples = source, examples
 
     def __repr__(self) -> str:
@@ -111,19 +116,19 @@ class Redrawn(Problem):
 
     @property
     def metric_names(self) -> tuple[str, ...]:
-        return self.source.template.metric_names
+        return self.source._learner.metric_names
 
     @property
     def needs_key(self) -> bool:
-        return self.source.template.needs_key
+        return self.source._learner.needs_key
 
     @property
     def is_smooth(self) -> bool:
-        return self.source.template.is_smooth
+        return self.source._learner.is_smooth
 
     @property
     def floats_per_example(self) -> int:
-        return self.source.template.floats_per_example
+        return self.source._learner.floats_per_example
 
     def begin(self, x0: PyTree | None, key: jax.Array) -> tuple[PyTree, Any]:
         drawn = self.source.sample(self.examples, key=key)

@@ -1,6 +1,6 @@
 """Plots of the excess error and of the trade-off between methods."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -8,16 +8,19 @@ from ..learning.budgets import Tradeoff
 from ..learning.excess import TERMS, Decomposition
 from .axes import axis, plain
 
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
 # A difference of two risks this small is rounding.
 _ZERO = 1e-12
 _MOST_TICKS = 8
 
 
-def _shown(value: Any) -> str:
+def _shown(value: object) -> str:
     return f"{value:,.3g}" if isinstance(value, float) else str(value)
 
 
-def _require(result: Any, kind: type) -> None:
+def _require(result: object, kind: type) -> None:
     if not isinstance(result, kind):
         raise TypeError(
             f"result is a {type(result).__name__}; pass what "
@@ -25,19 +28,20 @@ def _require(result: Any, kind: type) -> None:
         )
 
 
-def _position(name: str, value: Any, choices: list[Any]) -> int:
+def _position(name: str, value: object, choices: list[Any]) -> int:
     if value is not None and value not in choices:
         raise ValueError(f"{name}={value!r} was not measured; choose one of {choices}.")
     return len(choices) - 1 if value is None else choices.index(value)
 
 
-def _curve(ax: Any, x: Any, mean: Any, interval: Any, label: str, **style: Any) -> Any:
+def _curve(
+    ax: "Axes", x: np.ndarray, mean: np.ndarray, interval: np.ndarray, label: str, **style: Any
+) -> None:
     line = ax.plot(x, mean, marker="o", markersize=4, label=plain(label), **style)[0]
     ax.fill_between(x, *interval, color=line.get_color(), alpha=0.2, linewidth=0)
-    return line
 
 
-def _draw_terms(ax: Any, result: Decomposition, x: Any, cut: tuple[Any, ...]) -> None:
+def _draw_terms(ax: "Axes", result: Decomposition, x: np.ndarray, cut: tuple[Any, ...]) -> None:
     sizes = []
     for name, colour in zip((*TERMS, "excess"), ("C0", "C1", "C2", "black"), strict=True):
         mean = result.mean(name)[cut]
@@ -45,16 +49,15 @@ def _draw_terms(ax: Any, result: Decomposition, x: Any, cut: tuple[Any, ...]) ->
         ends = np.sort(np.sign(mean) * np.array(result.interval(name))[:, *cut], axis=0)
         missing = ": unknown" if np.isnan(mean).all() else ": 0" * bool(np.isnan(size).all())
         _curve(ax, x, size, np.where(np.isnan(size), np.nan, ends), name + missing, color=colour)
-        if (is_negative := mean < -_ZERO).any():
-            hollow = {"color": colour, "markerfacecolor": "white", "markersize": 7}
-            ax.plot(x[is_negative], size[is_negative], "o", label=f"{name} below 0", **hollow)
+        if (below := mean < -_ZERO).any():
+            ax.plot(x[below], size[below], "o", c=colour, mfc="w", ms=7, label=f"{name} below 0")
         sizes += size[np.isfinite(size)].tolist()
     ax.set(yscale="log", ylabel="error")
     if sizes:
         ax.set_ylim(min(sizes) / 3, max(sizes) * 3)
 
 
-def _draw_risks(ax: Any, result: Decomposition, x: Any, cut: tuple[Any, ...]) -> None:
+def _draw_risks(ax: "Axes", result: Decomposition, x: np.ndarray, cut: tuple[Any, ...]) -> None:
     risk = result.mean("risk")[cut]
     _curve(ax, x, risk, np.array(result.interval("risk"))[:, *cut], "stopped run", color="black")
     with np.errstate(invalid="ignore"):
@@ -64,13 +67,13 @@ def _draw_risks(ax: Any, result: Decomposition, x: Any, cut: tuple[Any, ...]) ->
 
 def decomposition(
     result: Decomposition,
-    ax: Any = None,
+    ax: "Axes | None" = None,
     *,
     along: str | None = None,
-    family: Any = None,
+    family: object = None,
     examples: int | None = None,
     tolerance: float | None = None,
-) -> Any:
+) -> "Axes":
     """The terms of the excess error, with 95% bands, as one of the three settings varies.
 
     A negative term is drawn by its size, with a hollow marker. On real data, where the other
@@ -95,7 +98,7 @@ def decomposition(
     cut, ax = tuple(held.get(name, slice(None)) for name in grid), axis(ax)
     if along == "family":
         x = np.arange(len(result.families))
-        ax.set_xticks(x, [plain(label) for label in result.families])
+        ax.set_xticks(x, [plain(str(label)) for label in result.families])
     else:
         x = np.array(grid[along])
         ax.set_xscale("log")
@@ -105,8 +108,8 @@ def decomposition(
     is_known = not np.isnan(result.mean("estimation")[cut]).all()
     (_draw_terms if is_known else _draw_risks)(ax, result, x, cut)
     if (is_short := ~result.reached[:, *cut].all(axis=0)).any():
-        top = {"transform": ax.get_xaxis_transform(), "label": "some seeds never got there"}
-        ax.plot(x[is_short], np.full(is_short.sum(), 0.97), "rx", **top)
+        top, label = np.full(is_short.sum(), 0.97), "some seeds never got there"
+        ax.plot(x[is_short], top, "rx", transform=ax.get_xaxis_transform(), label=label)
     if len(result.families) == 1:
         held.pop("family", None)
     title = ", ".join(f"{name}: {_shown(grid[name][at])}" for name, at in held.items())
@@ -115,7 +118,7 @@ def decomposition(
     return ax
 
 
-def tradeoff(result: Tradeoff, ax: Any = None, *, method: str | None = None) -> Any:
+def tradeoff(result: Tradeoff, ax: "Axes | None" = None, *, method: str | None = None) -> "Axes":
     """Each method's least excess error against the budget, with 95% bands.
 
     The best choice is marked with its number of examples, and small-scale budgets are shaded.
@@ -136,8 +139,8 @@ def tradeoff(result: Tradeoff, ax: Any = None, *, method: str | None = None) -> 
         least, before = means.min(axis=(0, 1)), None
         for budget, value, (_, size) in zip(budgets, least, result.best, strict=True):
             if size != before and np.isfinite(value):
-                under = {"textcoords": "offset points", "ha": "center", "fontsize": "small"}
-                ax.annotate(f"n = {size:,}", (budget, value), (0, -14), **under)
+                text, at = f"n = {size:,}", (budget, value)
+                ax.annotate(text, at, (0, -14), textcoords="offset points", ha="center", size=8)
             before = size
     else:
         for column, size in enumerate(result.examples):

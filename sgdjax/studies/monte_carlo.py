@@ -1,11 +1,7 @@
 """`monte_carlo`: the host driver that runs many seeds and records them."""
 
-import contextlib
 import dataclasses
 import functools
-import itertools
-from collections.abc import Iterator
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,18 +12,15 @@ from ..base.errors import named
 from ..base.precision import is_traced, is_tracing
 from ..base.settings import count
 from ..base.trees import PyTree
-from ..core.loop import checked_method, checked_start, example_start, run
-from ..core.metrics import RUNNING_GRADIENT, Metrics, checked_steps, probe_step, resolve_metrics
+from ..core.arguments import MethodLike, MetricsLike, Steps
+from ..core.loop import Result, checked_method, checked_start, example_start, run
+from ..core.metrics import RUNNING_GRADIENT, checked_steps, resolve_metrics
 from ..engines.base import Engine, Job
 from ..engines.devices import BY_SEED, Devices, Processes, checked_devices, over_seeds, seed_mesh
-from ..engines.fused import FusedEngine
-from ..engines.general import GeneralEngine
+from ..engines.driver import Driver, require_backend
 from ..engines.memory import require_memory
-from ..engines.pacing import Slicer
 from ..engines.recording import is_finite, record
 from ..engines.records import Records, with_divergence
-from ..kernels.choice import pick_kernel
-from ..kernels.refusal import NoKernel
 from ..problems.base import Frozen, Problem
 from ..storage.archive import PathLike
 from .checkpoint import Checkpoint
@@ -46,30 +39,18 @@ def _require_memory(job: Job, recorded: int) -> None:
     )
 
 
-def start_engine(job: Job, backend: str) -> Engine:
-    if backend != "general":
-        try:
-            kernel = pick_kernel(
-                job.problem, job.method, job.processes.own_devices, insist=backend == "fused"
-            )
-        except NoKernel as reason:
-            if backend == "fused":
-                raise ValueError(
-                    f"{named('backend', repr(backend))} has no kernel for this study: {reason}. "
-                    f"Use {named('backend', repr('auto'))}."
-                ) from None
-        else:
-            return FusedEngine(job, kernel)
-    return GeneralEngine(job)
-
-
 def _traced_study(
-    setup: Setup, key: Any, seeds: int, at: np.ndarray, metrics: Any, devices: Any
+    setup: Setup,
+    key: jax.Array,
+    seeds: int,
+    at: np.ndarray,
+    metrics: MetricsLike,
+    devices: tuple[jax.Device, ...] | None,
 ) -> Study:
-    def one(seed: jax.Array) -> Any:
+    def one(seed: jax.Array) -> Result:
         own = jax.random.fold_in(key, seed)
-        options = {"key": own, "steps": setup.steps, "at": at, "metrics": metrics}
-        return run(setup.problem, setup.method, setup.x0, **options)
+        problem, method, x0, steps = setup.problem, setup.method, setup.x0, setup.steps
+        return run(problem, method, x0, key=own, steps=steps, at=at, metrics=metrics)
 
     mesh, shares = (None, 1) if devices is None else (seed_mesh(devices), len(devices))
     padded = jnp.arange(-(-seeds // shares) * shares, dtype=jnp.uint32)
@@ -102,23 +83,6 @@ def _study_so_far(
     return Study(values, parameters, frozen, diverged_at, job.key, recorded, engine.name, setup)
 
 
-def _drive(
-    job: Job, engine: Engine, metrics: Metrics, records: Records, slicer: Slicer, step: int
-) -> Iterator[int]:
-    """Run on from `step`, pausing wherever the state may be saved."""
-    never = np.full(len(engine.key_bits), -1, np.int32)
-    edges = [0, *records.at.tolist(), slicer.total][records.filled :]
-    for previous, stop in itertools.pairwise(edges):
-        probes = probe_step(np, engine.key_bits, previous, stop) if job.with_probes else never
-        for start, end in slicer.slices(max(previous, step), stop):
-            engine.advance(start, end, probes)
-            if end < stop:
-                yield end
-        if records.filled < len(records.at):
-            records.add(*record(metrics, engine, stop))
-            yield stop
-
-
 def _write(checkpoint: Checkpoint, so_far: Study, records: Records, step: int) -> None:
     processes = checkpoint.engine.job.processes
     if processes.is_writer:
@@ -130,13 +94,13 @@ def _write(checkpoint: Checkpoint, so_far: Study, records: Records, step: int) -
 
 def monte_carlo(
     problem: Problem,
-    method: Any,
+    method: MethodLike,
     x0: PyTree | None = None,
     *,
     key: jax.Array,
     steps: int,
-    at: Any = None,
-    metrics: Any = None,
+    at: Steps | None = None,
+    metrics: MetricsLike = None,
     seeds: int = 256,
     backend: str = "auto",
     devices: Devices = None,
@@ -164,8 +128,7 @@ def monte_carlo(
     is_default_at = at is None
     steps, at = checked_steps(steps, at)
     seeds = count("seeds", seeds, maximum=MAX_SEEDS)
-    if backend not in ("auto", "general", "fused"):
-        raise ValueError(f"backend={backend!r} is unknown; use 'auto', 'general' or 'fused'.")
+    require_backend(backend)
     key_bits, devices = hashing.bits_of_key(key), checked_devices(devices)
     setup = Setup(problem, method, x0, steps, progress=progress)
     if is_tracing():
@@ -186,7 +149,8 @@ def monte_carlo(
     chosen = resolve_metrics(problem, example_start(x0), metrics)
     _require_memory(job, len(at) * len(chosen.names))
     job = dataclasses.replace(job, with_probes=RUNNING_GRADIENT in chosen.names)
-    engine, records, reached = start_engine(job, backend), Records(seeds, at), 0
+    driver = Driver(job, backend)
+    engine, records, reached = driver.engine, Records(seeds, at), 0
     so_far = functools.partial(_study_so_far, setup, job, engine, chosen.names)
     kept = None if checkpoint is None else Checkpoint(checkpoint, setup, key, seeds, chosen, engine)
     if kept is not None:
@@ -195,10 +159,11 @@ def monte_carlo(
         if exists:
             records, reached = kept.resume(at, is_default_at)
         processes.require_same("the checkpoint's step", reached, "put it on a shared disk")
-    with contextlib.closing(Slicer(steps, processes, progress, engine.turns)) as slicer:
-        for step in _drive(job, engine, chosen, records, slicer, reached):
-            if kept is not None and processes.largest(processes.is_writer and kept.is_due):
-                _write(kept, so_far(records, step), records, step)
+    for step in driver.pauses([*records.at.tolist(), steps], reached, progress):
+        if records.filled < len(records.at) and step == records.at[records.filled]:
+            records.add(*record(chosen, engine, step))
+        if kept is not None and processes.largest(processes.is_writer and kept.is_due):
+            _write(kept, so_far(records, step), records, step)
     if kept is not None:
         _write(kept, so_far(records, steps), records, steps)
     records.close()

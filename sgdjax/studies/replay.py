@@ -1,16 +1,15 @@
 """Running a study's seeds again, on the same rows."""
 
-from typing import Any
-
 import jax
 
+from ..core.arguments import MetricsLike
 from ..problems.base import Problem
 from .monte_carlo import monte_carlo
 from .study import Study
 
 
 def replay(
-    study: Study, metrics: Any, *, problem: Problem | None = None, backend: str = "auto"
+    study: Study, metrics: MetricsLike, *, problem: Problem | None = None, backend: str = "auto"
 ) -> Study:
     """Record `metrics` at the steps of `study`, on its problem or one with as many examples."""
     setup = study.required_setup()

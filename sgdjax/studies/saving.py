@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from ..base.trees import PyTree
+from ..core.arguments import MethodLike
 from ..core.loop import checked_method
 from ..problems.base import Frozen, Problem
 from ..storage.archive import Archive, PathLike, reading
@@ -67,7 +68,10 @@ def _attached(study: Study, setup: Setup, path: PathLike) -> Study:
 
 
 def load_study(
-    path: PathLike, problem: Problem | None = None, method: Any = None, x0: PyTree | None = None
+    path: PathLike,
+    problem: Problem | None = None,
+    method: MethodLike | None = None,
+    x0: PyTree | None = None,
 ) -> Study:
     """Read what `study.save` wrote, or a checkpoint as far as it got. No code is run from it.
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from ..base.errors import named
 from ..base.settings import MAX_STEPS, count
+from ..core.arguments import Steps
 from ..core.metrics import recorded_steps
 from ..methods.base import Method
 from ..problems.base import Problem
@@ -14,23 +15,24 @@ from ..problems.base import Problem
 _MAX_GRADIENTS = 2**53
 
 
-def _affordable_steps(problem: Problem, method: Method, amounts: np.ndarray) -> np.ndarray:
+def affordable_steps(
+    problem: Problem, method: Method, amounts: np.ndarray, name: str
+) -> np.ndarray:
     """The most steps that each of the rising `amounts` of gradients pays for, by bisection."""
     ceiling = 1
     while method.gradient_count(problem, [ceiling])[0] <= amounts[-1]:
         if ceiling > MAX_STEPS:
             raise ValueError(
-                f"{named('gradients', f'{amounts[-1]:,}')} takes {method!r} past the limit of "
+                f"{named(name, f'{amounts[-1]:,}')} takes {method!r} past the limit of "
                 f"{MAX_STEPS:,} steps; lower it, or use larger batches."
             )
         ceiling *= 8 if ceiling < 2**16 else 2
-    low, high = np.zeros_like(amounts), np.full_like(amounts, ceiling)
-    while (high - low > 1).any():
-        middle = (low + high) // 2
+    steps = np.zeros(len(amounts), np.int64)
+    for stride in ceiling >> np.arange(1, ceiling.bit_length()):
         # With the ceiling among them, a growing batch tabulates its sizes in one shape only.
-        fits = method.gradient_count(problem, np.append(middle, ceiling))[:-1] <= amounts
-        low, high = np.where(fits, middle, low), np.where(fits, high, middle)
-    return low
+        needed = method.gradient_count(problem, np.append(steps + stride, ceiling))[:-1]
+        steps += stride * (needed <= amounts)
+    return steps
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,12 +43,12 @@ class Budget:
     def __str__(self) -> str:
         return f"{self.amount:,} {self.unit}"
 
-    def plan(self, problem: Problem, method: Method, at: Any) -> dict[str, Any]:
+    def plan(self, problem: Problem, method: Method, at: Steps | None) -> dict[str, Any]:
         """`steps` and `at` for `monte_carlo`, from an `at` in this unit. The end is recorded."""
         asked = recorded_steps(self.amount, self.amount if at is None else at)
         marks = np.union1d(asked, [self.amount])
         if self.unit == "gradients":
-            marks = _affordable_steps(problem, method, marks)
+            marks = affordable_steps(problem, method, marks, "gradients")
             if marks[-1] == 0:
                 needed = np.ceil(method.gradient_count(problem, [1])[0])
                 raise ValueError(
@@ -56,7 +58,7 @@ class Budget:
         return {"steps": int(marks[-1]), "at": None if at is None else np.unique(marks)}
 
 
-def checked_budget(steps: Any, gradients: Any) -> Budget:
+def checked_budget(steps: int | None, gradients: int | None) -> Budget:
     if (steps is None) == (gradients is None):
         raise ValueError(
             f"steps={steps} and gradients={gradients}, but exactly one sets the budget; "

@@ -167,7 +167,7 @@ def test_bad_decompositions_are_refused(changes, message):
     ("changes", "message"),
     [
         ({"budgets": -1}, "budgets has -1"),
-        ({"budgets": 1e30}, "more than the limit"),
+        ({"budgets": 1e30}, "past the limit"),
         ({"budgets": range(1, 1000), "examples": range(40, 1000), "seeds": 1000}, "GB"),
         ({"unit": "epochs"}, "unit='epochs'"),
         ({"methods": [sj.GD(1)]}, "names no method"),

@@ -10,7 +10,7 @@ import optax
 import pytest
 
 import sgdjax as sj
-from sgdjax.engines import pacing as progress
+from sgdjax.engines import driver
 from sgdjax.studies import checkpoint
 
 FEATURES = np.random.default_rng(0).normal(size=(40, 3))
@@ -47,7 +47,7 @@ def interrupt(monkeypatch, at_step, **arguments):
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(checkpoint, "_INTERVAL_SECONDS", 0)
-        patch.setattr(progress, "_LONGEST_SLICE", 1)
+        patch.setattr(driver, "_LONGEST_SLICE", 1)
         patch.setattr(checkpoint.Checkpoint, "write", write_and_stop)
         study(**arguments)
 

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import threading
+from types import SimpleNamespace
 
 import equinox as eqx
 import jax
@@ -15,8 +16,8 @@ import optax
 import pytest
 
 import sgdjax as sj
-from sgdjax.engines import fused, general, recording
-from sgdjax.engines import pacing as progress
+from sgdjax.engines import driver, fused, general, recording
+from sgdjax.engines.base import Job
 
 KEY, RANDOM = jax.random.key(5), np.random.default_rng(0)
 FEATURES, LABELS = RANDOM.normal(size=(25, 4)), RANDOM.integers(2, size=25)
@@ -152,9 +153,9 @@ def test_metrics_never_use_tf32_or_bfloat16_products(problem):
 
 
 def test_a_progress_bar_appears_only_on_long_runs(monkeypatch, capsys):
-    monkeypatch.setattr(progress, "_QUIET_SECONDS", 1e9)
+    monkeypatch.setattr(driver, "QUIET_SECONDS", 1e9)
     study()
-    monkeypatch.setattr(progress, "_QUIET_SECONDS", 0)
+    monkeypatch.setattr(driver, "QUIET_SECONDS", 0)
     study(progress=False)
     assert capsys.readouterr() == ("", "")
     study()
@@ -165,7 +166,7 @@ def test_a_progress_bar_appears_only_on_long_runs(monkeypatch, capsys):
 
 @pytest.mark.parametrize("show", [False, True])
 def test_a_replay_is_as_quiet_as_its_study(show, monkeypatch, capsys):
-    monkeypatch.setattr(progress, "_QUIET_SECONDS", 0)
+    monkeypatch.setattr(driver, "QUIET_SECONDS", 0)
     lacking = sj.monte_carlo(PROBLEM, METHOD, key=KEY, steps=150, metrics="gap", progress=show)
     capsys.readouterr()
     sj.check(lacking)
@@ -175,10 +176,16 @@ def test_a_replay_is_as_quiet_as_its_study(show, monkeypatch, capsys):
 @pytest.mark.parametrize(("turns", "longest"), [(1, 256), (200, 4096)])
 def test_slices_follow_the_clock(turns, longest, monkeypatch):
     now, lengths = [0.0], []
-    monkeypatch.setattr(progress, "time", type("Clock", (), {"monotonic": lambda: now[0]}))
-    for start, stop in progress.Pace(10_000, progress.Team(), False, turns).slices(0, 10_000):
+
+    def advance(start, stop, probes):
         now[0] += (stop - start) / 1024
         lengths.append(stop - start)
+
+    engine = SimpleNamespace(advance=advance, turns=turns, key_bits=[0])
+    monkeypatch.setattr(driver, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    monkeypatch.setattr(driver, "_start_engine", lambda *_: engine)
+    job = Job(PROBLEM, METHOD, None, KEY, 1)
+    assert list(driver.Driver(job, "auto").visits(np.array([10_000]))) == [10_000]
     assert (sum(lengths), lengths[0], max(lengths)) == (10_000, 1, longest)
 
 

@@ -13,7 +13,7 @@ MAX_SEEDS = 100_000
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Samples(Tabular):
+class BySeed(Tabular):
     _values: dict[str, np.ndarray]
 
     def __getitem__(self, name: str) -> np.ndarray:

@@ -1,0 +1,191 @@
+"""Training on a fresh training set for each seed, and scoring what comes out in float64."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator
+from typing import TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ..base import hashing, trees
+from ..base.precision import float64_on_host
+from ..base.trees import PyTree, Sealed
+from ..core.arguments import MethodLike
+from ..core.loop import State, checked_method, checked_start, initial_state
+from ..engines.base import SEED_AXES, Engine, Job, chunked
+from ..engines.driver import Driver
+from ..engines.memory import bytes_of
+from ..methods.base import Method
+from ..methods.batch import GD
+from ..problems.base import Problem, assembled
+from ..problems.facts import NoOptimum
+from ..problems.optimum import in_float64, optimum
+from ..problems.rows import SparseRows
+from ..storage.fingerprints import state_outline
+from .sources import Source
+
+MethodOrBuilder: TypeAlias = MethodLike | Callable[[Problem], MethodLike]
+
+_GROUP_BYTES = 2**27
+# A full-batch run is at rest once doubling its length changes the objective by this share of
+# a rounding error. Such a run is not continued, since nothing that is measured could move.
+_AT_REST = 1e-3
+_DOUBLINGS = 2 ** np.arange(3, 31)
+
+
+def method_for(problem: Problem, method: MethodOrBuilder) -> Method:
+    is_built = isinstance(method, Method) or not callable(method)
+    return checked_method(problem, method if is_built else method(problem))  # type: ignore[operator]
+
+
+def _stacked(parts: list[PyTree], axis: int = 0) -> PyTree:
+    return jax.tree.map(lambda *leaves: np.stack(leaves, axis), *parts)
+
+
+def _row(tree: PyTree, index: int | np.ndarray) -> PyTree:
+    return jax.tree.map(lambda leaf: leaf[index], tree)
+
+
+@jax.jit
+def _seed_keys(key: jax.Array, seed: int) -> tuple[jax.Array, jax.Array]:
+    """The seed's key, and the key with which `redrawn` would draw its training set."""
+    key_bits = hashing.bits_of_key(jax.random.fold_in(key, seed))
+    return key_bits, hashing.derived_key(key_bits, 0, hashing.START)
+
+
+@jax.jit
+def _begin(sets: Problem, method: Method, start: Sealed, key_bits: jax.Array) -> State:
+    def one(problem: Problem, key_bits: jax.Array) -> State:
+        state = initial_state(problem, method, start, key_bits)
+        return dataclasses.replace(state, context=problem.for_run(state.context))
+
+    return jax.vmap(one, out_axes=SEED_AXES)(sets, key_bits)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _DrawnJob(Job):
+    """A study of `redrawn` whose sets are drawn already, so that sparse ones need no padding."""
+
+    sets: Problem
+    key_bits: np.ndarray
+
+    def initial_states(self, seeds: np.ndarray) -> State:
+        return _begin(_row(self.sets, seeds), self.method, self.start, self.key_bits[seeds])
+
+
+@jax.jit
+@jax.vmap
+def _excess(problem: Problem, x: PyTree, reference: PyTree) -> jax.Array:
+    return problem.excess(x, trees.cast_like(reference, x))
+
+
+@jax.jit
+@jax.vmap
+def _has_moved(problem: Problem, x: PyTree, anchor: PyTree) -> jax.Array:
+    value = problem.value(x)
+    return jnp.abs(problem.excess(x, anchor)) > _AT_REST * jnp.finfo(value.dtype).eps * abs(value)
+
+
+def _against(measure: Callable[..., jax.Array], engine: Engine, references: PyTree) -> np.ndarray:
+    """`measure` of each seed's training set, its iterate and its reference."""
+    pieces = engine.pieces()
+    parts = chunked(references, len(jax.tree.leaves(pieces[0][0])[0]))
+    return engine.joined([measure(own, x, at) for (x, own), at in zip(pieces, parts, strict=True)])
+
+
+@jax.jit
+def _risks(source: Source, points: PyTree, context: object) -> jax.Array:
+    together = max(_GROUP_BYTES // (8 * source.template.floats_per_pass), 1)
+    risk = lambda x: source.expected_risk(assembled(x, context))  # noqa: E731
+    return jax.lax.map(risk, points, batch_size=min(together, len(jax.tree.leaves(points)[0])))
+
+
+def training_set(source: Source, key: jax.Array, examples: int, seed: int = 0) -> Problem:
+    return source.sample(examples, key=_seed_keys(key, seed)[1])
+
+
+def groups(
+    source: Source, x0: PyTree | None, key: jax.Array, seeds: int, examples: int, points: int
+) -> Iterator["Group"]:
+    """As many seeds at a time as fit, if each keeps this many iterates. The last may repeat one."""
+    first = training_set(source, key, examples)
+    each = bytes_of(first) + 16 * first.floats_per_pass
+    each += (points + 4) * 4 * bytes_of(state_outline(first, GD(0.0), x0).parameters)
+    # Sparse sets differ in their number of entries, so they do not stack.
+    is_sparse = isinstance(getattr(first, "rows", None), SparseRows)
+    parts = -(-seeds // (1 if is_sparse else max(_GROUP_BYTES // each, 1)))
+    with float64_on_host():
+        judge = jax.device_put(in_float64(source))
+    for own in chunked(np.arange(seeds), -(-seeds // parts)):
+        sets = [training_set(source, key, examples, seed) for seed in own]
+        key_bits = np.stack([_seed_keys(key, seed)[0] for seed in own])
+        job = (source.redrawn(examples), GD(0.0), checked_start(x0), key, len(own))
+        yield Group(_DrawnJob(*job, sets=_stacked(sets), key_bits=key_bits), own, sets, judge)
+
+
+class Group:
+    """Seed i trains on the set, and takes the path, that it has in a study of `redrawn`."""
+
+    def __init__(self, job: _DrawnJob, seeds: np.ndarray, sets: list[Problem], judge: Source):
+        self.job, self.seeds, self.sets, self.judge = job, seeds, sets, judge
+        pairs = zip(sets, job.key_bits, strict=True)
+        self.starts = [initial_state(own, job.method, job.start, bits) for own, bits in pairs]
+
+    def _driver(self, method: Method) -> Driver:
+        return Driver(dataclasses.replace(self.job, method=method), "general")
+
+    def _minimiser(self, seed: int, problem: Problem, start: State) -> PyTree:
+        try:
+            best = optimum(problem, start.x)
+            if not best.is_certified:
+                raise NoOptimum("it could not be certified; set l2 > 0.")
+        except NoOptimum as error:
+            raise NoOptimum(
+                f"the optimum of seed {seed}'s {problem.num_examples:,} training examples is "
+                f"needed, but {error}"
+            ) from None
+        with float64_on_host():
+            return jax.device_get(problem.split(best.x)[0] if hasattr(problem, "split") else best.x)
+
+    @functools.cached_property
+    def minimisers(self) -> PyTree:
+        """Each training set's optimum in float64, as the arrays that methods move."""
+        return _stacked(list(map(self._minimiser, self.seeds, self.sets, self.starts)))
+
+    def risks(self, iterates: list[PyTree]) -> np.ndarray:
+        """The expected risks, as seeds × iterates; infinite where one has diverged."""
+        points = _stacked(iterates, 1)
+        with float64_on_host():
+            each = [(_row(points, row), start.context) for row, start in enumerate(self.starts)]
+            risks = np.array([_risks(self.judge, *in_float64(own)) for own in each])
+        return np.where(np.isnan(risks), np.inf, risks)
+
+    def stopped_within(
+        self, method: Method, tolerances: np.ndarray, checks: np.ndarray
+    ) -> tuple[list[PyTree], np.ndarray]:
+        """The first iterates within each tolerance of the optimum, or else the last; and which."""
+        driver, minimisers = self._driver(method), self.minimisers
+        kept = _stacked([driver.engine.outcome()[0]] * len(tolerances))
+        met = np.zeros((len(tolerances), len(self.seeds)), bool)
+        for _ in driver.visits(checks):
+            iterates = jax.tree.leaves(driver.engine.outcome()[0])
+            for own, leaf in zip(jax.tree.leaves(kept), iterates, strict=True):
+                own[~met] = leaf[np.nonzero(~met)[1]]
+            gaps = _against(_excess, driver.engine, minimisers)
+            met |= gaps <= tolerances[:, None]
+            if np.all(met | np.isnan(gaps)):
+                break
+        return [_row(kept, index) for index in range(len(tolerances))], met.T
+
+    def iterates_at(self, method: Method, stops: np.ndarray) -> list[PyTree]:
+        driver, found, anchor = self._driver(method), {}, None
+        doublings = _DOUBLINGS[(stops[-1] > _DOUBLINGS) & (method.sampler is None)]
+        for step in driver.visits(np.union1d(stops, doublings)):
+            found[step] = last = driver.engine.outcome()[0]
+            if step in doublings:
+                if anchor is not None and not _against(_has_moved, driver.engine, anchor).any():
+                    break
+                anchor = last
+        return [found.get(stop, last) for stop in stops]
