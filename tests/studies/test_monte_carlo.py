@@ -145,7 +145,7 @@ def test_what_a_trace_cannot_do(options):
 )
 def test_metrics_never_use_tf32_or_bfloat16_products(problem):
     own = {"own": lambda x: FEATURES @ x}
-    metrics = sj.metrics.resolve_metrics(problem, np.zeros(4), ["risk", "grad_norm_sq", own])
+    metrics = sj.core.metrics.resolve_metrics(problem, np.zeros(4), ["risk", "grad_norm_sq", own])
     traced = jax.jit(recording._measure_seeds).trace(problem, metrics, jnp.zeros((3, 4)), None)
     products = re.findall(r"dot_general.*", traced.lower(lowering_platforms=("cuda",)).as_text())
     assert len(products) >= 3
@@ -236,6 +236,6 @@ def test_a_hundred_thousand_seeds_fit_in_a_gigabyte():
     ],
 )
 def test_bad_settings_are_refused_before_any_work(options, message, monkeypatch):
-    monkeypatch.delattr(sj.studies.engines, "initial_states")
+    monkeypatch.delattr(sj.engines.base, "initial_states")
     with pytest.raises(ValueError, match=message):
         study(**options)
