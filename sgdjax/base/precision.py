@@ -5,10 +5,14 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.extend.core
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike
+
+from .trees import Module, PyTree, read_only, replaced
 
 _NOTES: dict[int, dict[Any, Any]] = {}
 
@@ -16,8 +20,7 @@ _NOTES: dict[int, dict[Any, Any]] = {}
 def notes(owner: object) -> dict[Any, Any]:
     """A cache that lives exactly as long as the immutable `owner`.
 
-    Host-side facts cannot be pytree fields: `jit` would round them as leaves, and would
-    recompile for them as static fields.
+    It holds only what can be computed again from the owner, so a copy loses nothing but time.
     """
     if id(owner) not in _NOTES:
         _NOTES[id(owner)] = {}
@@ -40,28 +43,67 @@ def is_tracing() -> bool:
         return current != jax.extend.core.get_opaque_trace_state()
 
 
-def to_device(array: Any) -> jax.Array:
-    """Copy `array` into JAX, floats in working precision, and keep any digits that this drops."""
-    if is_traced(array):
-        floating = jnp.issubdtype(array.dtype, jnp.floating)
-        return array.astype(working_dtype()) if floating else array
-    array = np.asarray(array)
+def to_device(array: ArrayLike) -> jax.Array:
+    """Copy `array` into JAX, floats in working precision."""
+    array = array if isinstance(array, jax.core.Tracer) else np.asarray(array)
     floating = jnp.issubdtype(array.dtype, jnp.floating)
     dtype = working_dtype() if floating else jax.dtypes.canonicalize_dtype(array.dtype)
+    if is_traced(array):
+        return jnp.asarray(array, dtype)
     with jax.core.eval_context():
-        placed = jax.device_put(np.array(array, dtype, order="C"))
-    if floating and array.itemsize > placed.itemsize and not np.array_equal(array, placed):
-        notes(placed)["original"] = array.copy()
-    return placed
+        return jax.device_put(np.array(array, dtype, order="C"))
 
 
-def to_host(array: Any) -> np.ndarray:
+class Precise(Module):
+    """An array in working precision, beside the digits that the user gave.
+
+    `jit` drops arguments that a program does not read, so the original never leaves the host.
+    """
+
+    rounded: jax.Array
+    original: Any
+
+    def __init__(self, array: ArrayLike):
+        self.rounded = self.original = to_device(array)
+        # Also under x64, since a process without it rounds what it unpickles.
+        is_double = getattr(array, "dtype", None) == np.float64 and not is_traced(array)
+        if is_double and not np.array_equal(array, np.asarray(self.rounded, np.float32)):
+            is_whole = self.rounded.dtype == np.float64
+            self.original = np.asarray(self.rounded) if is_whole else read_only(array)
+
+
+def is_precise(node: Any) -> bool:
+    return isinstance(node, Precise)
+
+
+def to_host(array: ArrayLike | Precise) -> np.ndarray:
     """The values of `array` as the user gave them, floats in float64."""
-    if isinstance(array, jax.Array):
-        array = _NOTES.get(id(array), {}).get("original", array)
+    if isinstance(array, Precise):
+        original, array = array.original, np.asarray(array.rounded)
+        # After `eqx.tree_at` has replaced the rounded array, the original is another's.
+        if isinstance(original, np.ndarray) and np.array_equal(original.astype(array.dtype), array):
+            array = original
     array = np.asarray(array)
     floating = jnp.issubdtype(array.dtype, jnp.floating)
     return array.astype(np.float64, copy=False) if floating else array
+
+
+def in_float64(tree: PyTree) -> PyTree:
+    """The tree with its arrays as the user gave them, for use inside `float64_on_host`."""
+
+    def widened(node: Any) -> Any:
+        if is_precise(node):
+            return replaced(node, rounded=to_host(node).view(), original=None)
+        # Views, because JAX remembers by identity how it rounded an array under the other flag.
+        return to_host(node).view() if eqx.is_inexact_array(node) else node
+
+    return jax.tree.map(widened, tree, is_leaf=is_precise)
+
+
+def without_originals(tree: PyTree) -> PyTree:
+    """The tree as devices need it."""
+    bare = lambda node: replaced(node, original=None) if is_precise(node) else node  # noqa: E731
+    return jax.tree.map(bare, tree, is_leaf=is_precise)
 
 
 @contextlib.contextmanager

@@ -11,6 +11,7 @@ import numpy as np
 
 from .errors import named
 from .precision import float64_on_host, is_traced
+from .trees import read_only
 
 Schedule = Callable[[Any], Any]
 Setting = Any  # a number, or a schedule k -> number
@@ -39,7 +40,7 @@ def number(name: str, value: Any, *, positive: bool = False, below: float = np.i
     is_array = isinstance(value, np.ndarray | jax.Array) and value.ndim == 0
     if not (isinstance(value, numbers.Real) or is_array):
         raise TypeError(f"{name}={value!r} is not a number; pass a single float.")
-    scalar = np.array(value, np.float64)
+    scalar = read_only(value, np.float64)
     if not (0 <= scalar < below) or (positive and scalar == 0):
         wanted = "positive" if positive else "zero or positive"
         limit = "finite" if below == np.inf else f"below {below:g}"

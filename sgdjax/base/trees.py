@@ -1,14 +1,16 @@
 """Pytrees as vectors, and pytrees that hold more than arrays."""
 
 import abc
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
 PyTree = Any
+Array = np.ndarray | jax.Array
 
 # A base for modules that write their own `__init__`. Type checkers take any equinox module for
 # a dataclass, and would give its subclasses a constructor made of the fields.
@@ -16,6 +18,19 @@ if TYPE_CHECKING:
     Module = abc.ABC
 else:
     Module = eqx.Module
+
+
+_Node = TypeVar("_Node")
+
+
+def replaced(module: _Node, **fields: Any) -> _Node:
+    """A copy of an equinox module with other values in some of its fields."""
+    return eqx.tree_at(
+        lambda own: [getattr(own, name) for name in fields],
+        module,
+        list(fields.values()),
+        is_leaf=lambda node: node is not module,
+    )
 
 
 def add_scaled(x: PyTree, factor: Any, direction: PyTree) -> PyTree:
@@ -37,6 +52,18 @@ def cast_like(x: PyTree, model: PyTree) -> PyTree:
 
 def floats_as_arrays(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda leaf: np.array(leaf) if isinstance(leaf, float) else leaf, tree)
+
+
+def read_only(array: ArrayLike, dtype: DTypeLike | None = None) -> np.ndarray:
+    """A copy that neither the caller nor a later reader can change."""
+    copied = np.array(array, dtype, order="C")
+    copied.flags.writeable = False
+    return copied
+
+
+def snapshot(tree: PyTree) -> PyTree:
+    """The tree with read-only copies of its NumPy arrays, which their owner could still change."""
+    return jax.tree.map(lambda leaf: read_only(leaf) if type(leaf) is np.ndarray else leaf, tree)
 
 
 def subtract(x: PyTree, y: PyTree) -> PyTree:

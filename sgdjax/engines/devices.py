@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from ..base.precision import without_originals
 from ..base.trees import PyTree
 
 Devices = Sequence[Any] | Mesh | None
@@ -48,6 +49,7 @@ def over_seeds(function: Callable[..., Any], mesh: Mesh | None, inputs: Any, out
 
 
 def placed(tree: PyTree, mesh: Mesh | None, layout: Any) -> PyTree:
+    tree = without_originals(tree)
     if mesh is None:
         return jax.device_put(tree)
     return jax.device_put(tree, jax.tree.map(lambda spec: NamedSharding(mesh, spec), layout))

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from ..base.precision import float64_on_host
+from ..base.precision import float64_on_host, in_float64
 from ..base.trees import PyTree
 from ..core.metrics import BUILT_IN, RUNNING_GRADIENT, Metrics
 from ..kernels.choice import has_compiled_loss
@@ -14,7 +14,7 @@ from ..problems.base import Problem
 from ..problems.host import DENSE_WIDTH, HostLinear, on_host
 from ..problems.linear import Linear
 from ..problems.losses import SquaredLoss
-from ..problems.optimum import in_float64, linear_optimum
+from ..problems.optimum import linear_optimum
 from .base import Engine, Piece
 from .devices import BY_SEED, SHARED, over_seeds
 

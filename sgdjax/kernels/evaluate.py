@@ -114,12 +114,12 @@ def _data_arguments(problem: Linear) -> dict[str, np.ndarray]:
         if np.count_nonzero(values) < min(_SPARSE_BELOW * values.size, 2**31):
             owners, columns = np.nonzero(values)
             values, starts = values[owners, columns], np.searchsorted(owners, np.arange(length + 1))
-    weights = np.ones(length) if problem.weights is None else to_host(problem.weights)
+    weights = np.ones(length) if problem.stored_weights is None else to_host(problem.stored_weights)
     return {
         "values": np.ascontiguousarray(values),
         "columns": np.ascontiguousarray(columns, np.int32).view(np.uint32),
         "starts": np.ascontiguousarray(starts, np.int32).view(np.uint32),
-        "targets": np.ascontiguousarray(to_host(problem.targets)),
+        "targets": np.ascontiguousarray(to_host(problem.stored_targets)),
         "shares": weights / length,
         "loss_numbers": loss_numbers(problem.loss),
     }

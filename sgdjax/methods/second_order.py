@@ -11,7 +11,7 @@ from ..base import trees
 from ..base.errors import named
 from ..base.precision import is_traced
 from ..base.settings import Setting, at_step, count, describe, number, number_or_schedule
-from ..base.trees import PyTree
+from ..base.trees import Array, PyTree
 from ..problems.base import Problem
 from ..problems.linear import Linear
 from ..problems.rows import SparseRows
@@ -39,7 +39,7 @@ class SecondOrderSGD(Method):
     """
 
     step_size: Setting | None
-    matrix: jax.Array | None
+    matrix: Array | None
     damping: Any
     sampler: Sampler
 

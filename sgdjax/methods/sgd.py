@@ -8,7 +8,7 @@ import numpy as np
 
 from ..base import trees
 from ..base.settings import Setting, at_step, describe, is_zero, number_or_schedule
-from ..base.trees import PyTree
+from ..base.trees import Array, PyTree
 from ..problems.base import Problem
 from ..sampling import Batch, Sampler
 from .base import Method, as_sampler, refuse_l1
@@ -45,7 +45,7 @@ class SGD(Method):
     step_size: Setting
     sampler: Sampler
     momentum: Setting | None
-    preconditioner: jax.Array | None
+    preconditioner: Array | None
 
     def __init__(
         self,

@@ -60,6 +60,9 @@ class Constants:
     lower_bound: float | None = None
     convex: bool | None = None
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+
     def overridden(self, stated: "Constants | Mapping[str, Any] | None") -> "Constants":
         """These constants, except for those that `stated` gives."""
         known = vars(as_constants(stated))

@@ -1,6 +1,5 @@
 """Any loss over any pytree of parameters."""
 
-import copy
 import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, Self
@@ -11,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..base import trees
-from ..base.precision import is_traced, to_device
+from ..base.precision import Precise, is_precise, is_traced
 from ..base.trees import PyTree, Sealed
 from ..sampling import Examples
 from .base import Frozen, Problem
@@ -72,7 +71,7 @@ def _stored(data: PyTree) -> PyTree:
     for leaf in leaves:
         if not is_traced(leaf):
             _require_storable(np.asarray(leaf))
-    return jax.tree.map(to_device, data)
+    return jax.tree.map(Precise, data)
 
 
 def as_parameters(x: PyTree) -> PyTree:
@@ -100,7 +99,7 @@ class FiniteSum(Problem):
     """
 
     loss: Callable[..., Any] = eqx.field(static=True)
-    data: PyTree
+    stored: PyTree
     stated: Constants = eqx.field(static=True)
     minimiser: Sealed
     trainable: Sealed
@@ -121,15 +120,19 @@ class FiniteSum(Problem):
             raise TypeError(f"loss={loss!r} is not a function; pass loss(x, example).")
         self._set_penalties(l2, l1)
         self.loss = loss
-        self.data = _stored(data)
+        self.stored = _stored(data)
         self.stated = as_constants(constants)
-        self.minimiser = Sealed(minimiser)
+        self.minimiser = Sealed(trees.snapshot(minimiser))
         self.trainable = Sealed(trainable)
         self.frozen = None
 
     def __repr__(self) -> str:
         name = getattr(self.loss, "__name__", "loss")
         return f"FiniteSum({name}, {self.num_examples} examples)"
+
+    @property
+    def data(self) -> PyTree:
+        return jax.tree.map(lambda node: node.rounded, self.stored, is_leaf=is_precise)
 
     @property
     def num_examples(self) -> int:
@@ -161,9 +164,7 @@ class FiniteSum(Problem):
         return trees.zeros_like(parameters) if x0 is None else parameters, Frozen(frozen)
 
     def for_run(self, context: Sealed) -> Self:
-        bound = copy.copy(self)
-        vars(bound).update(frozen=context)
-        return bound
+        return trees.replaced(self, frozen=context)
 
     def with_data(self, data: PyTree) -> "FiniteSum":
         """The same loss and penalties on other examples, such as a test set."""

@@ -23,10 +23,14 @@ def by_row(factors: Any, values: np.ndarray) -> np.ndarray:
 class HostLinear:
     def __init__(self, problem: Linear):
         self.matrix: Any = problem.rows.on_host()
-        self.targets = to_host(problem.targets)
+        self.targets = to_host(problem.stored_targets)
         self.length, self.width = self.matrix.shape
         self.shape = problem.shape
-        self.weights = np.ones(self.length) if problem.weights is None else to_host(problem.weights)
+        self.weights = (
+            np.ones(self.length)
+            if problem.stored_weights is None
+            else to_host(problem.stored_weights)
+        )
         self.shares = self.weights / self.length
         self.loss = jax.tree.map(to_host, problem.loss)
         self.l2, self.l1 = float(problem.l2), float(problem.l1)

@@ -6,10 +6,11 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 
+from ..base.precision import Precise
 from ..base.settings import count
 from ..sampling import Examples
 from .base import Problem
-from .rows import DenseRows, as_rows
+from .rows import as_rows
 
 
 class KMeans(Problem):
@@ -19,22 +20,24 @@ class KMeans(Problem):
     convex: runs end in local minima, and there is no certified optimum.
     """
 
-    points: jax.Array
+    stored: Precise
     clusters: int = eqx.field(static=True)
 
     def __init__(self, features: Any, clusters: int):
         self._set_penalties(0, 0)
-        self.points = self._dense(features)
+        self.stored = self._dense(features)
         self.clusters = count("clusters", clusters, maximum=len(self.points))
 
     def __repr__(self) -> str:
         return f"KMeans({len(self.points)} × {self.points.shape[1]}, clusters={self.clusters})"
 
     @staticmethod
-    def _dense(features: Any) -> jax.Array:
-        rows = as_rows(features, storage="dense")
-        assert isinstance(rows, DenseRows)
-        return rows.values
+    def _dense(features: Any) -> Precise:
+        return as_rows(features, storage="dense").entries
+
+    @property
+    def points(self) -> jax.Array:
+        return self.stored.rounded
 
     @property
     def num_examples(self) -> int:
@@ -74,7 +77,7 @@ class KMeans(Problem):
 
     def predict(self, x: Any, features: Any = None) -> jax.Array:
         """The index of the nearest centre, for each row of `features` or of the own data."""
-        points = self.points if features is None else self._dense(features)
+        points = self.points if features is None else self._dense(features).rounded
         if points.shape[1] != self.points.shape[1]:
             raise ValueError(
                 f"features has {points.shape[1]} columns, but the problem has "

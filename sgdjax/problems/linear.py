@@ -1,7 +1,6 @@
 """The machinery shared by all linear models."""
 
 import abc
-import copy
 from typing import Any, Self
 
 import equinox as eqx
@@ -9,7 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..base.precision import is_traced, to_device
+from ..base.precision import Precise, is_traced
+from ..base.trees import replaced
 from ..sampling import Examples
 from .base import Problem
 from .losses import Loss
@@ -30,7 +30,7 @@ def _one_per_row(name: str, values: Any, length: int) -> Any:
     return values.reshape(length)
 
 
-def _normalised_weights(weights: Any, length: int) -> jax.Array:
+def _normalised_weights(weights: Any, length: int) -> Precise:
     weights = as_numbers("weights", _one_per_row("weights", weights, length))
     if not is_traced(weights):
         weights = weights.astype(np.float64)
@@ -39,7 +39,7 @@ def _normalised_weights(weights: Any, length: int) -> jax.Array:
                 f"weights range from {weights.min():g} to {weights.max():g}; "
                 "they must be nonnegative and not all zero."
             )
-    return to_device(weights / weights.mean())
+    return Precise(weights / weights.mean())
 
 
 @jax.jit
@@ -51,8 +51,8 @@ class Linear(Problem):
     """A loss of the score a·x. With an intercept, it is the last entry (or row) of x."""
 
     rows: Rows
-    targets: jax.Array
-    weights: jax.Array | None
+    stored_targets: Precise
+    stored_weights: Precise | None
     loss: Loss
     intercept: bool = eqx.field(static=True)
     classes: tuple[Any, ...] | None = eqx.field(static=True)
@@ -83,8 +83,10 @@ class Linear(Problem):
         self.rows = as_rows(features, intercept=self.intercept, storage=storage)
         targets = _one_per_row("targets", targets, self.num_examples)
         self.classes = self._find_classes(targets)
-        self.targets = to_device(self._encode(targets))
-        self.weights = None if weights is None else _normalised_weights(weights, len(targets))
+        self.stored_targets = Precise(self._encode(targets))
+        self.stored_weights = (
+            None if weights is None else _normalised_weights(weights, len(targets))
+        )
 
     @abc.abstractmethod
     def _make_loss(self) -> Loss: ...
@@ -105,6 +107,14 @@ class Linear(Problem):
         extras = f", l1={self.l1}" * self.has_l1 + ", intercept=True" * self.intercept
         size = f"{self.num_examples} × {self.num_features}"
         return f"{type(self).__name__}({size}, l2={self.l2}{extras})"
+
+    @property
+    def targets(self) -> jax.Array:
+        return self.stored_targets.rounded
+
+    @property
+    def weights(self) -> jax.Array | None:
+        return None if self.stored_weights is None else self.stored_weights.rounded
 
     @property
     def num_examples(self) -> int:
@@ -206,11 +216,9 @@ class Linear(Problem):
     def with_data(self, features: Any, targets: Any, *, weights: Any = None) -> Self:
         """The same learner, labels and penalties on other examples, such as a test set."""
         rows = self._matching_rows(features)
-        targets = to_device(self._encode(_one_per_row("targets", targets, rows.shape[0])))
+        targets = Precise(self._encode(_one_per_row("targets", targets, rows.shape[0])))
         weights = None if weights is None else _normalised_weights(weights, rows.shape[0])
-        other = copy.copy(self)
-        vars(other).update(rows=rows, targets=targets, weights=weights)
-        return other
+        return replaced(self, rows=rows, stored_targets=targets, stored_weights=weights)
 
     def scores(self, x: Any, features: Any = None) -> jax.Array:
         """a·x for each row of `features`, or of the problem's own data."""

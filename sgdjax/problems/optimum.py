@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
-from ..base.precision import float64_on_host, is_traced, notes, to_host
+from ..base.precision import float64_on_host, in_float64, is_traced, notes
 from ..base.trees import PyTree, Sealed
 from .base import Problem, require_problem
 from .facts import NoOptimum, Optimum
@@ -15,12 +15,6 @@ from .finite_sum import FiniteSum
 from .host import HostLinear, on_host
 from .linear import Linear
 from .solver import minimise
-
-
-def in_float64(tree: PyTree) -> PyTree:
-    """The tree with its arrays as the user gave them, for use inside `float64_on_host`."""
-    # Views, because JAX remembers by identity how it rounded an array under the other x64 flag.
-    return jax.tree.map(lambda leaf: to_host(leaf).view() if eqx.is_array(leaf) else leaf, tree)
 
 
 def linear_optimum(host: HostLinear) -> Optimum:

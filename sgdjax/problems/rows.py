@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..base.precision import is_traced, to_device, to_host
+from ..base.precision import Precise, is_traced, to_device, to_host
 
 MAX_FEATURES = 2**28
 MAX_NON_ZEROS = 2**31 - 1
@@ -24,9 +24,15 @@ def is_sparse(matrix: Any) -> bool:
     return sparse is not None and sparse.issparse(matrix)
 
 
-class DenseRows(eqx.Module):
-    values: jax.Array
+class _Rows(eqx.Module):
+    entries: Precise
 
+    @property
+    def values(self) -> jax.Array:
+        return self.entries.rounded
+
+
+class DenseRows(_Rows):
     @property
     def shape(self) -> tuple[int, ...]:
         return self.values.shape
@@ -51,13 +57,12 @@ class DenseRows(eqx.Module):
         return jnp.matmul(chosen.T, coefficients, precision="highest")
 
     def on_host(self) -> np.ndarray:
-        return to_host(self.values)
+        return to_host(self.entries)
 
 
-class SparseRows(eqx.Module):
+class SparseRows(_Rows):
     """Compressed sparse rows, without padding."""
 
-    values: jax.Array
     columns: jax.Array
     starts: jax.Array
     width: int = eqx.field(static=True)
@@ -108,7 +113,7 @@ class SparseRows(eqx.Module):
     def on_host(self) -> Any:
         from scipy.sparse import csr_array
 
-        parts = (to_host(self.values), np.asarray(self.columns), np.asarray(self.starts))
+        parts = (to_host(self.entries), np.asarray(self.columns), np.asarray(self.starts))
         return csr_array(parts, shape=self.shape)
 
 
@@ -167,7 +172,7 @@ def _sparse_rows(matrix: Any, intercept: bool) -> SparseRows:
         ones = sparse.csr_array(np.ones((matrix.shape[0], 1), matrix.dtype))
         matrix = sparse.hstack([matrix, ones], format="csr")
     return SparseRows(
-        to_device(as_numbers("features (its stored entries)", matrix.data)),
+        Precise(as_numbers("features (its stored entries)", matrix.data)),
         to_device(matrix.indices.astype(np.int32, copy=False)),
         to_device(matrix.indptr.astype(np.int32, copy=False)),
         int(matrix.shape[1]),
@@ -211,4 +216,4 @@ def as_rows(features: Any, *, intercept: bool = False, storage: str = "auto") ->
     if intercept:
         xp = jnp if is_traced(features) else np
         features = xp.hstack([features, xp.ones((length, 1), features.dtype)])
-    return DenseRows(to_device(features))
+    return DenseRows(Precise(features))

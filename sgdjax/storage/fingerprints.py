@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 
-from ..base.precision import to_host
+from ..base.precision import is_precise, to_host
 from ..base.trees import Sealed
 from ..core import loop
 from ..core.metrics import Metrics
@@ -34,7 +34,7 @@ def _digest(parts: Iterable[Any]) -> str:
         if isinstance(part, str):
             digest.update(part.encode())
             continue
-        is_float = eqx.is_inexact_array(part)
+        is_float = is_precise(part) or eqx.is_inexact_array(part)
         array = np.ascontiguousarray(to_host(part) if is_float else plain_array(part))
         digest.update(f"{array.dtype}{array.shape}".encode())
         digest.update(array.reshape(-1).view(np.uint8).data)
@@ -81,10 +81,10 @@ def state_outline(problem: Problem, method: Method, x0: Any) -> loop.State:
 
 
 def run_fingerprints(problem: Problem, method: Method, x0: Any) -> dict[str, str]:
-    start, leaves = loop.checked_start(x0), jax.tree.leaves(problem)
-    penalties = [leaf for leaf in leaves if not np.ndim(leaf)]
+    start, leaves = loop.checked_start(x0), jax.tree.leaves(problem, is_precise)
+    penalties = [leaf for leaf in leaves if not is_precise(leaf) and not np.ndim(leaf)]
     return {
-        "data": _digest(leaf for leaf in leaves if np.ndim(leaf)),
+        "data": _digest(leaf for leaf in leaves if is_precise(leaf) or np.ndim(leaf)),
         "numbers": _digest([*penalties, *jax.tree.leaves(method)]),
         "start": _digest(jax.tree.leaves(start)),
         "program": _program(_first_step, problem, method, start, _WORDS),

@@ -2,13 +2,13 @@
 
 import dataclasses
 
-import equinox as eqx
 import jax
 import numpy as np
 
 from ..base.immutable import Immutable
-from ..base.precision import to_device
+from ..base.precision import Precise
 from ..base.tables import Table, Tabular
+from ..base.trees import replaced
 from ..core.loop import lookup
 from ..problems.constants import constants
 from ..problems.learners import LeastSquares, Logistic
@@ -58,9 +58,7 @@ def _model_problem(problem: Logistic) -> LeastSquares:
     targets = host.matrix @ model.minimiser - shifts
     twin = LeastSquares(features, targets, l2=host.l2, intercept=host.intercept)
     # Set directly, since the constructor would scale the weights to a mean of 1.
-    return eqx.tree_at(
-        lambda own: own.weights, twin, to_device(curvatures), is_leaf=lambda node: node is None
-    )
+    return replaced(twin, stored_weights=Precise(curvatures))
 
 
 def _adjusted(gaps: np.ndarray, controls: np.ndarray) -> np.ndarray:

@@ -8,14 +8,13 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 
 from ..base import trees
-from ..base.precision import float64_on_host
+from ..base.precision import float64_on_host, in_float64
 from ..base.settings import count, number
 from ..base.trees import PyTree
 from ..core.loop import checked_method
 from ..problems.base import Problem
 from ..problems.host import on_host
 from ..problems.linear import Linear
-from ..problems.optimum import in_float64
 from ..sampling import Examples
 from .dynamics import require
 from .given import Given

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from ..base import trees
-from ..base.precision import float64_on_host, is_traced, to_host
+from ..base.precision import float64_on_host, in_float64, is_traced, to_host
 from ..core.loop import checked_start, is_initialiser
 from ..core.metrics import RUNNING_GRADIENT
 from ..problems.base import Problem
@@ -18,7 +18,7 @@ from ..problems.facts import NoOptimum, Optimum, as_constants
 from ..problems.finite_sum import FiniteSum
 from ..problems.host import on_host
 from ..problems.linear import Linear
-from ..problems.optimum import in_float64, optimum
+from ..problems.optimum import optimum
 from ..sampling import Examples
 from .dynamics import HypothesesNotMet, require
 

@@ -52,14 +52,14 @@ def four_devices(folder):
     jax.config.update("jax_num_cpu_devices", 4)
     devices, path = jax.devices(), folder / "checkpoint"
     seen = set()
-    advance = sj.studies.general.GeneralEngine.advance
+    advance = sj.engines.general.GeneralEngine.advance
 
     def spy(engine, *arguments):
         advance(engine, *arguments)
         shards = jax.tree.leaves(engine.chunks[0][0].moving)[0].addressable_shards
         seen.add(tuple(len(shard.data) for shard in shards))
 
-    sj.studies.general.GeneralEngine.advance = spy
+    sj.engines.general.GeneralEngine.advance = spy
     found = {"general": numbers(linear("general", devices=devices)), "shards": sorted(seen)}
     found["network"] = numbers(network(devices=jax.make_mesh((2, 2), ("rows", "columns"))))
     found["traced"] = numbers(
@@ -86,8 +86,8 @@ def two_processes(folder, port, rank):
         cluster_detection_method="deactivate",
     )
     devices, path, writes = jax.devices(), folder / "checkpoint", []
-    write = sj.studies.archive.Archive.write
-    sj.studies.archive.Archive.write = lambda *given: (writes.append(given[1].name), write(*given))
+    write = sj.storage.archive.Archive.write
+    sj.storage.archive.Archive.write = lambda *given: (writes.append(given[1].name), write(*given))
     sj.studies.checkpoint._INTERVAL_SECONDS = 0 if rank == "0" else 1e9
     study = linear("general", devices=devices)
     study.save(folder / "saved")
