@@ -2,10 +2,12 @@
 
 from . import bounds, learning, plot, predictions, schedules, transforms
 from .base.compilation import require_sound_compiler
+from .base.guarantees import HypothesesNotMet
 from .checks.assertions import assert_matches_exact, assert_within_bounds
-from .checks.audit.auditor import assert_passes_audit, audit
+from .checks.audit.auditor import Audit, assert_passes_audit, audit
 from .checks.check import check
 from .checks.estimates import estimate_constants
+from .checks.verdicts import Report, Verdict
 from .core.loop import Result, State, init, run, step
 from .data import Dataset, load_data
 from .methods.averaged import Averaged
@@ -13,12 +15,13 @@ from .methods.base import Method
 from .methods.batch import GD, Newton
 from .methods.online_kmeans import OnlineKMeans
 from .methods.optax_method import Optax
+from .methods.recursion import Recursion
 from .methods.second_order import SGDQN, SecondOrderSGD
 from .methods.sgd import SGD
 from .methods.split_lasso import SplitLasso
 from .methods.variance_reduced import SAGA, SVRG
-from .problems.constants import constants
-from .problems.facts import Constants, NoOptimum
+from .problems.base import Problem, constants, optimum
+from .problems.facts import Constants, NoOptimum, Optimum
 from .problems.finite_sum import FiniteSum
 from .problems.kmeans import KMeans
 from .problems.learners import (
@@ -30,15 +33,13 @@ from .problems.learners import (
     Softmax,
     SquaredHinge,
 )
-from .problems.optimum import optimum
-from .sampling import Cyclic, Reshuffle, Sampler, WithoutReplacement, WithReplacement
+from .sampling import Batch, Cyclic, Reshuffle, Sampler, WithoutReplacement, WithReplacement
 from .studies.control_variate import control_variate
 from .studies.monte_carlo import monte_carlo
 from .studies.saving import load_study
 from .studies.study import Study
-from .theory.advice import advise
-from .theory.dynamics import HypothesesNotMet
-from .theory.exact.moments import exact
+from .theory.advice import Advice, advise
+from .theory.exact.moments import Exact, exact
 from .theory.exact.stability import max_stable_step, noise_floor
 from .tuning.compare import compare
 from .tuning.comparison import Comparison
@@ -53,11 +54,15 @@ __all__ = [
     "SGD",
     "SGDQN",
     "SVRG",
+    "Advice",
+    "Audit",
     "Averaged",
+    "Batch",
     "Comparison",
     "Constants",
     "Cyclic",
     "Dataset",
+    "Exact",
     "FiniteSum",
     "Hinge",
     "Huber",
@@ -70,7 +75,11 @@ __all__ = [
     "NoOptimum",
     "OnlineKMeans",
     "Optax",
+    "Optimum",
     "Perceptron",
+    "Problem",
+    "Recursion",
+    "Report",
     "Reshuffle",
     "Result",
     "Sampler",
@@ -81,6 +90,7 @@ __all__ = [
     "State",
     "Study",
     "Sweep",
+    "Verdict",
     "WithReplacement",
     "WithoutReplacement",
     "advise",

@@ -11,6 +11,7 @@ import numpy as np
 
 from .base import hashing
 from .base.errors import named
+from .base.guarantees import outdated, require
 from .base.hashing import Bits
 from .base.settings import Setting, as_schedule, count, describe
 from .base.trees import Module
@@ -18,10 +19,14 @@ from .base.trees import Module
 MAX_BATCH_SIZE = 2**24
 # A growing batch is summed in pieces of this many rows, so its cost follows its size.
 _PIECE = 16
+_DRAWING = ("draw", "row", "rows_in")
 
 
 class Sampler(Module):
-    """Subclass it with a `batch_size` and a `draw` to supply your own order of examples."""
+    """Subclass it with a `batch_size` and a `draw` to supply your own order of examples.
+
+    Theorems apply once it also declares `variance_factors`.
+    """
 
     batch_size: eqx.AbstractVar[Any]
 
@@ -41,8 +46,31 @@ class Sampler(Module):
         return np.broadcast_to(np.int64(self.batch_size), (steps,))
 
     def variance_factors(self, steps: int, num_examples: int) -> np.ndarray | None:
-        """Batch variance over one example's variance, or None if steps are not independent."""
+        """Declares that each step draws afresh and without bias, or is None if it does not.
+
+        The entries are c_k for k < steps: the variance of a batch's mean gradient over that of
+        one example's, such as 1/batch_size.
+        """
         return None
+
+    def epoch_length(self, num_examples: int) -> float | None:
+        """The steps in which it visits every example once, if it goes by epochs."""
+        return None
+
+
+def require_independent(sampler: Sampler, num_examples: int) -> None:
+    name = type(sampler).__name__
+    require(
+        sampler.epoch_length(num_examples) is None,
+        f"{name} does not draw each batch afresh, so a step's gradient is biased given the past; "
+        "use WithReplacement or WithoutReplacement",
+    )
+    require(
+        sampler.variance_factors(1, num_examples) is not None,
+        f"{name} does not declare that it draws each batch afresh; give it variance_factors",
+    )
+    stale = outdated(sampler, "variance_factors", _DRAWING)
+    require(not stale, stale)
 
 
 class _Elementwise(Sampler):
@@ -140,6 +168,9 @@ class _ByEpoch(_Elementwise):
                 f"batch_size is a schedule, but {type(self).__name__} needs a fixed one; "
                 "use WithReplacement or WithoutReplacement for a growing batch."
             )
+
+    def epoch_length(self, num_examples: int) -> float:
+        return num_examples / self.batch_size
 
     def _locate(self, step: Any, slot: Any, size: int) -> Bits:
         """divmod(step·batch_size + slot, size), bit by bit so that nothing overflows."""

@@ -2,8 +2,8 @@
 
 import contextlib
 import weakref
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, TypeVar
 
 import equinox as eqx
 import jax
@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike
 
 from .trees import Module, PyTree, read_only, replaced
 
+_Value = TypeVar("_Value")
 _NOTES: dict[int, dict[Any, Any]] = {}
 
 
@@ -26,6 +27,14 @@ def notes(owner: object) -> dict[Any, Any]:
         _NOTES[id(owner)] = {}
         weakref.finalize(owner, _NOTES.pop, id(owner))
     return _NOTES[id(owner)]
+
+
+def kept(owner: object, name: Hashable, compute: Callable[[], _Value]) -> _Value:
+    """`compute()`, once for each owner. The result must not refer to the owner."""
+    cache = notes(owner)
+    if name not in cache:
+        cache[name] = compute()
+    return cache[name]
 
 
 def working_dtype() -> np.dtype:
@@ -64,7 +73,8 @@ class Precise(Module):
     original: Any
 
     def __init__(self, array: ArrayLike):
-        self.rounded = self.original = to_device(array)
+        self.rounded = to_device(array)
+        self.original = None if is_traced(array) else self.rounded
         # Also under x64, since a process without it rounds what it unpickles.
         is_double = getattr(array, "dtype", None) == np.float64 and not is_traced(array)
         if is_double and not np.array_equal(array, np.asarray(self.rounded, np.float32)):

@@ -29,7 +29,7 @@ def replaced(module: _Node, **fields: Any) -> _Node:
         lambda own: [getattr(own, name) for name in fields],
         module,
         list(fields.values()),
-        is_leaf=lambda node: node is not module,
+        is_leaf=lambda node: node is None,
     )
 
 

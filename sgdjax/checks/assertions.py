@@ -6,10 +6,10 @@ from typing import Any
 import jax
 import numpy as np
 
+from ..base.guarantees import HypothesesNotMet
 from ..base.precision import is_traced
 from ..core.arguments import ConstantsLike, MethodLike
 from ..studies.study import Study
-from ..theory.dynamics import HypothesesNotMet
 from ..theory.exact.moments import expectations
 from .check import verdict_on
 from .claims import Claim, Sampled, checked_level

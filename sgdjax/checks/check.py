@@ -6,16 +6,15 @@ from typing import Any
 
 import numpy as np
 
+from ..base.guarantees import HypothesesNotMet
 from ..base.precision import is_traced
 from ..base.tables import format_cell
 from ..core.arguments import ConstantsLike, MethodLike
-from ..problems.host import on_host
-from ..problems.linear import Linear
+from ..problems.base import linear_model
 from ..studies.statistics import hall_interval
 from ..studies.study import Study
 from ..theory import predictions
 from ..theory.curves import Prediction
-from ..theory.dynamics import HypothesesNotMet
 from .claims import EXACT, Claim, Sampled, checked_level
 from .subject import Subject, samples_for
 from .verdicts import CONSISTENT, NOT_MET, VIOLATED, Report, Verdict
@@ -52,12 +51,11 @@ def verdict_on(subject: Sampled, claim: Claim, samples: dict[str, Any], level: f
 
 def _predictions(subject: Subject) -> list[Prediction]:
     problem, found = subject.setup.problem, []
-    if isinstance(problem, Linear):
-        host = on_host(problem)
-        if (host.matrix.size + host.width**2) * host.width <= _PREDICTION_WORK:
-            for predict in (predictions.plateau, predictions.averaging):
-                with contextlib.suppress(HypothesesNotMet):
-                    found.append(predict(problem, subject.method))
+    host = linear_model(problem)
+    if host is None or (host.matrix.size + host.width**2) * host.width <= _PREDICTION_WORK:
+        for predict in (predictions.plateau, predictions.averaging):
+            with contextlib.suppress(HypothesesNotMet):
+                found.append(predict(problem, subject.method))
     return found
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 
 from ..base import hashing
+from ..base.guarantees import HypothesesNotMet, require
 from ..base.immutable import Immutable
 from ..base.settings import count
 from ..base.tables import Table, Tabular, format_cell
@@ -16,13 +17,12 @@ from ..core.arguments import MethodLike
 from ..core.loop import State, checked_method, checked_start, initial_state, step_on_rows
 from ..core.metrics import RUNNING_GRADIENT
 from ..methods.base import Method
-from ..problems.base import Problem
-from ..problems.constants import constants
+from ..problems.base import Problem, constants
+from ..problems.evaluation import gradient_variance
 from ..sampling import draw_rows
 from ..studies.study import Study
 from ..theory.curves import Prediction
-from ..theory.descent import gradient_variance
-from ..theory.dynamics import Dynamics, HypothesesNotMet, require
+from ..theory.dynamics import Dynamics
 
 _POINTS = 10
 _POWER_STEPS = 30

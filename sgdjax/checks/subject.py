@@ -6,14 +6,14 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from ..base.guarantees import HypothesesNotMet, require
 from ..core.arguments import ConstantsLike, MethodLike
 from ..core.loop import checked_method, example_start, is_initialiser
-from ..problems.linear import Linear
+from ..problems.base import exact_model, linear_model
 from ..studies.replay import replay
 from ..studies.study import Study
 from ..theory.catalogue import CATALOGUE
-from ..theory.dynamics import HypothesesNotMet, require
-from ..theory.exact.model import exact_model
+from ..theory.exact.moments import EXACT_OPTIONS
 from ..theory.exact.stability import instability
 from ..theory.given import Given
 from ..theory.resolution import resolution
@@ -51,7 +51,7 @@ class Subject(Sampled):
         if is_initialiser(self.setup.x0):
             return np.zeros(len(self.steps), bool)
         try:
-            self.given.require_sgd(extras=True, l1=True)
+            self.given.require_sgd(*EXACT_OPTIONS, l1=True)
             is_full_batch = self.given.largest_factor == 0
         except HypothesesNotMet:
             is_full_batch = False
@@ -61,7 +61,7 @@ class Subject(Sampled):
     def _subtraction_error(self, metric: str) -> float:
         """Under `jit`, a `FiniteSum`'s gap is a difference of two values in working precision."""
         recorded = self.study.values.get(metric)
-        if metric != "gap" or recorded is None or isinstance(self.setup.problem, Linear):
+        if metric != "gap" or recorded is None or linear_model(self.setup.problem):
             return 0.0
         try:
             return 4 * float(jnp.finfo(recorded.dtype).eps) * abs(self.given.start.best.value)
@@ -84,7 +84,7 @@ class Subject(Sampled):
     def exact_claim(self, exact: Any = None) -> Claim:
         """The gap, and the spread about E X^k, which also grows when the gap is too low."""
         hessian = exact_model(self.setup.problem).hessian
-        self.given.require_sgd(extras=True)
+        self.given.require_sgd(*EXACT_OPTIONS)
         require(self.is_stable, "the step is above the largest mean-square stable one")
         exact = exact or self.given.exact[0]
         gaps, centres = exact.mean("gap"), exact.mean("x")

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 import jax
 
 from .. import schedules
+from ..base.guarantees import HypothesesNotMet
 from ..base.settings import Setting
 from ..methods.averaged import Averaged
 from ..methods.base import Method
@@ -15,10 +16,9 @@ from ..methods.second_order import SGDQN, SecondOrderSGD
 from ..methods.sgd import SGD
 from ..methods.split_lasso import SplitLasso
 from ..methods.variance_reduced import SAGA, SVRG
-from ..problems.constants import constants
+from ..problems.base import constants
 from ..problems.linear import Linear
 from ..sampling import Cyclic, Reshuffle, Sampler, WithoutReplacement, WithReplacement
-from ..theory.dynamics import HypothesesNotMet
 from ..tuning.default_steps import MakeMethod, first_step, longest_covered
 
 SAMPLERS: dict[str, Callable[[int], Sampler]] = {

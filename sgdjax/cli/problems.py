@@ -11,10 +11,9 @@ from ..base.tables import Table
 from ..data import load_data
 from ..data.builtin import NAMES
 from ..problems import learners
-from ..problems.constants import constants
+from ..problems.base import constants, optimum
 from ..problems.facts import NoOptimum, Optimum
 from ..problems.linear import Linear
-from ..problems.optimum import optimum
 from ..studies.statistics import hall_interval
 from ..studies.study import Study
 

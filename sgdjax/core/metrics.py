@@ -14,10 +14,6 @@ from ..base.settings import count
 from ..base.trees import PyTree, Sealed
 from ..problems.base import Problem, assembled
 from ..problems.facts import NoOptimum
-from ..problems.finite_sum import FiniteSum
-from ..problems.learners import Perceptron
-from ..problems.linear import Linear
-from ..problems.optimum import optimum, traced_minimiser
 
 # |∇f|² averaged over all earlier steps, estimated without bias from one random step an interval.
 RUNNING_GRADIENT = "mean_grad_norm_sq"
@@ -119,36 +115,14 @@ def _requested(problem: Problem, metrics: Any) -> dict[str, Callable[..., Any] |
     return found
 
 
-def _minimiser(problem: Problem, x0: PyTree | None) -> PyTree:
-    """x* as the arrays that methods move."""
-    if isinstance(problem, Linear):
-        if is_traced(problem):
-            return traced_minimiser(problem)
-        x0 = None
-    if is_traced((problem, x0)) and isinstance(problem, FiniteSum):
-        if problem.minimiser.open() is not None:
-            return problem.split(problem.minimiser.open())[0]
-        parameters, frozen = problem.split(x0)
-        if is_traced((problem, frozen)):
-            raise NoOptimum("the FiniteSum is traced; give it minimiser=x_star.")
-        x0 = eqx.combine(jax.tree.map(lambda leaf: np.zeros(leaf.shape), parameters), frozen)
-    found = optimum(problem, x0)
-    if not found.is_certified:
-        raise NoOptimum(f"the optimum of {problem!r} could not be certified; set l2 > 0.")
-    return problem.split(found.x)[0] if isinstance(problem, FiniteSum) else found.x
-
-
 def resolve_metrics(problem: Problem, x0: PyTree | None, metrics: Any) -> Metrics:
     """`metrics=None` means each of the four pointwise metrics that makes sense for the problem."""
     is_default = metrics is None
-    if is_default:
-        metrics = [name for name in POINTWISE if problem.is_smooth or name != "grad_norm_sq"]
-        metrics = ["objective", "error"] if isinstance(problem, Perceptron) else metrics
-    requested = _requested(problem, metrics)
+    requested = _requested(problem, problem.default_metrics if is_default else metrics)
     minimiser = None
     if any(name in requested for name in _NEED_OPTIMUM):
         try:
-            minimiser = _minimiser(problem, x0)
+            minimiser = problem.minimiser_for(x0)
         except NoOptimum as error:
             if not is_default:
                 raise NoOptimum(f"metrics asks for a distance from the optimum: {error}") from None

@@ -10,11 +10,10 @@ from ..base.precision import float64_on_host, in_float64
 from ..base.trees import PyTree
 from ..core.metrics import BUILT_IN, RUNNING_GRADIENT, Metrics
 from ..kernels.choice import has_compiled_loss
-from ..problems.base import Problem
-from ..problems.host import DENSE_WIDTH, HostLinear, on_host
+from ..problems.base import Problem, linear_model
+from ..problems.host import DENSE_WIDTH, HostLinear
 from ..problems.linear import Linear
-from ..problems.losses import SquaredLoss
-from ..problems.optimum import linear_optimum
+from ..problems.solver import linear_optimum
 from .base import Engine, Piece
 from .devices import BY_SEED, SHARED, over_seeds
 
@@ -26,7 +25,7 @@ def _losses_and_gradients(problem: Linear, x: np.ndarray, with_gradient: bool) -
         from ..kernels.evaluate import losses_and_gradients
 
         return losses_and_gradients(problem, x, with_gradient)
-    host, losses, gradients = on_host(problem), np.zeros(len(x)), np.zeros_like(x)
+    host, losses, gradients = problem.linear_model(), np.zeros(len(x)), np.zeros_like(x)
     for seed, own in enumerate(x):
         scores = host.matrix @ own
         losses[seed] = host.shares @ host.loss.value(np, scores, host.targets)
@@ -37,18 +36,18 @@ def _losses_and_gradients(problem: Linear, x: np.ndarray, with_gradient: bool) -
 
 def _is_small_quadratic(host: HostLinear) -> bool:
     narrow = host.width <= min(DENSE_WIDTH, 2 * host.length)
-    return isinstance(host.loss, SquaredLoss) and host.l1 == 0 and narrow
+    return host.loss.is_quadratic and host.l1 == 0 and narrow
 
 
-def _measure_linear(problem: Linear, x: np.ndarray, names: list[str]) -> dict[str, np.ndarray]:
+def _measure_linear(problem: Any, x: np.ndarray, names: list[str]) -> dict[str, np.ndarray]:
     x, axes, found = np.asarray(x, np.float64), tuple(range(1, x.ndim)), {}
-    best = linear_optimum(on_host(problem)) if {"gap", "distance_sq"} & set(names) else None
+    best = linear_optimum(problem.linear_model()) if {"gap", "distance_sq"} & set(names) else None
     if best is not None:
         found["distance_sq"] = np.sum((x - best.x) ** 2, axis=axes)
     if names == ["distance_sq"]:
         return found
-    if best is not None and _is_small_quadratic(on_host(problem)):
-        hessian = on_host(problem).quadratic_hessian
+    if best is not None and _is_small_quadratic(problem.linear_model()):
+        hessian = problem.linear_model().quadratic_hessian
         gradients = np.einsum("si,ij->sj", x - best.x, hessian, optimize=True)
         found["gap"] = np.maximum(np.sum((x - best.x) * gradients, axis=1) / 2, 0)
         found["objective"] = best.value + found["gap"]
@@ -84,13 +83,14 @@ def _measure_piece(mesh: Mesh | None, *arguments: Any) -> Any:
 
 def _measure(engine: Engine, metrics: Metrics, piece: Piece) -> dict[str, Any]:
     problem, found = engine.job.problem, {}
-    on_the_host = BUILT_IN if isinstance(problem, Linear) else ("gap",)
+    is_linear = linear_model(problem) is not None
+    on_the_host = BUILT_IN if is_linear else ("gap",)
     precise = [name for name in metrics.names if name in on_the_host]
     others = [name for name in metrics.names if name not in on_the_host]
     if others:
         arguments = (engine.problem, metrics.only(others), *piece)
         found = jax.block_until_ready(_measure_piece(engine.mesh, *arguments))
-    if precise and isinstance(problem, Linear):
+    if precise and is_linear:
         with np.errstate(all="ignore"):
             found |= _measure_linear(problem, piece[0], precise)
     elif precise:

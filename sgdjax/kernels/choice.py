@@ -4,8 +4,9 @@ from typing import Any
 
 from jax.sharding import Mesh
 
+from ..base.guarantees import HypothesesNotMet
 from ..methods.averaged import unwrapped
-from ..methods.base import Method
+from ..methods.base import Method, declared_recursion
 from ..methods.sgd import SGD
 from ..problems import learners
 from ..problems.base import Problem
@@ -40,8 +41,10 @@ def pick_kernel(problem: Problem, method: Method, mesh: Mesh, *, insist: bool) -
         raise NoKernel(f"{type(problem).__name__} is not a built-in linear problem with one score")
     if type(sgd) is not SGD:
         raise NoKernel(f"the method is {type(sgd).__name__}, not SGD or Averaged(SGD)")
-    if sgd.preconditioner is not None:
-        raise NoKernel("the method has a preconditioner")
+    try:
+        declared_recursion(problem, method).require_only("momentum", "averaging")
+    except HypothesesNotMet as reason:
+        raise NoKernel(str(reason)) from None
     if type(sgd.sampler) not in BUILT_IN_SAMPLERS or sgd.sampler.grows:
         raise NoKernel("the sampler is not a built-in one with a fixed batch size")
     if weighting is not None and weighting.weights is not None:

@@ -13,8 +13,8 @@ from ..base.threads import core_count
 from ..methods.averaged import blend
 from ..methods.base import Method
 from ..methods.sgd import settle_shrink
-from ..problems.base import soft_threshold
 from ..problems.linear import Linear
+from ..problems.losses import soft_threshold
 from .llvm import elementwise as xp
 from .llvm.compiler import Kernel, aligned_zeros, cached
 from .llvm.program import INDEX, Array, Program

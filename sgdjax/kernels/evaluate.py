@@ -10,7 +10,6 @@ import numpy as np
 
 from ..base.precision import notes, to_host
 from ..base.threads import core_count
-from ..problems.host import on_host
 from ..problems.linear import Linear
 from ..problems.rows import SparseRows
 from .llvm import elementwise as xp
@@ -110,7 +109,7 @@ def _data_arguments(problem: Linear) -> dict[str, np.ndarray]:
         values = values if values.dtype == np.float32 else values.astype(np.float64, copy=False)
         columns, starts = rows.columns, rows.starts
     else:
-        values = on_host(problem).matrix
+        values = problem.linear_model().matrix
         if np.count_nonzero(values) < min(_SPARSE_BELOW * values.size, 2**31):
             owners, columns = np.nonzero(values)
             values, starts = values[owners, columns], np.searchsorted(owners, np.arange(length + 1))

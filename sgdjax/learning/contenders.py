@@ -7,10 +7,9 @@ from ..methods.averaged import Averaged
 from ..methods.batch import GD, Newton
 from ..methods.second_order import SecondOrderSGD
 from ..methods.sgd import SGD
-from ..problems.base import Problem
-from ..problems.host import DENSE_WIDTH, on_host
+from ..problems.base import Problem, optimum
+from ..problems.host import DENSE_WIDTH
 from ..problems.linear import Linear
-from ..problems.optimum import optimum
 from ..sampling import Reshuffle
 from ..tuning.default_steps import longest_covered
 from .training import MethodOrBuilder
@@ -20,7 +19,7 @@ _FLAT = 1e-10
 
 
 def _least_curvature(problem: Linear) -> float:
-    host = on_host(problem)
+    host = problem.linear_model()
     curvatures = host.loss.curvature(np, host.matrix @ optimum(problem).x, host.targets)
     spectrum = np.linalg.eigvalsh(host.gram(curvatures) + host.l2 * np.diag(host.mask))
     return float(spectrum[spectrum >= _FLAT * spectrum[-1]][0])

@@ -18,10 +18,9 @@ from ..engines.driver import Driver, require_backend
 from ..engines.memory import require_memory
 from ..engines.recording import record
 from ..methods.base import Method
-from ..problems.base import Problem
+from ..problems.base import Problem, optimum
 from ..problems.facts import NoOptimum
 from ..problems.linear import Linear
-from ..problems.optimum import optimum
 from ..storage.fingerprints import described
 from .arguments import checking_steps, listed, require_host, require_resolved
 from .clock import Clock

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ..base import hashing
-from ..base.precision import to_device, to_host
+from ..base.precision import Precise, to_host
 from ..base.settings import count, number
 from ..base.trees import PyTree
 from ..problems.base import Problem
@@ -77,9 +77,9 @@ class Gaussian(Stream):
     depend on the first `width` entries of z alone."""
 
     template: Linear
-    root: jax.Array
+    stored_root: Precise
     # The true score is signal·z.
-    signal: jax.Array
+    stored_signal: Precise
 
     def _set_up(
         self,
@@ -94,9 +94,17 @@ class Gaussian(Stream):
             raise ValueError(f"truth has shape {truth.shape}; pass one weight for each feature.")
         width = len(truth) if width is None else count("width", width, maximum=len(truth))
         root = _covariance_root(covariance, len(truth))
-        self.signal = to_device(truth * root if root.ndim == 1 else truth @ root)
-        self.root = to_device(root[:width] if root.ndim == 1 else root[:width, :width])
+        self.stored_signal = Precise(truth * root if root.ndim == 1 else truth @ root)
+        self.stored_root = Precise(root[:width] if root.ndim == 1 else root[:width, :width])
         self._set_template(learner(np.zeros((2, width)), np.array([-1, 1]), l2=l2))
+
+    @property
+    def root(self) -> jax.Array:
+        return self.stored_root.rounded
+
+    @property
+    def signal(self) -> jax.Array:
+        return self.stored_signal.rounded
 
     def __repr__(self) -> str:
         seen, size = len(self.root), len(self.signal)
@@ -127,7 +135,7 @@ class Gaussian(Stream):
 
     def _variances(self) -> tuple[float, float]:
         """Of the part of the true score that the learner can see, and of the rest."""
-        squares = to_host(self.signal) ** 2
+        squares = to_host(self.stored_signal) ** 2
         return float(squares[: len(self.root)].sum()), float(squares[len(self.root) :].sum())
 
 

@@ -6,9 +6,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..base import hashing
-from ..base.precision import is_traced
+from ..base.precision import Precise, is_traced
 from ..base.settings import count
-from ..base.trees import Sealed
+from ..base.trees import Sealed, replaced
 from ..problems.base import Problem
 from ..problems.finite_sum import FiniteSum
 from ..problems.linear import Linear
@@ -32,28 +32,28 @@ def _room(problem: Problem, chosen: jax.Array) -> int:
 
 def _chosen_rows(rows: Rows, chosen: jax.Array, room: int) -> Rows:
     if isinstance(rows, DenseRows):
-        return DenseRows(rows.values[chosen])
+        return DenseRows(Precise(rows.values[chosen]))
     lengths, slots = jnp.diff(rows.starts)[chosen], jnp.arange(room)
     starts = jnp.append(0, jnp.cumsum(lengths)).astype(rows.starts.dtype)
     shifts = jnp.repeat(rows.starts[chosen] - starts[:-1], lengths, total_repeat_length=room)
     # Zeros fill the room that is left.
     places = jnp.where(slots < starts[-1], slots + shifts, 0)
     values = jnp.where(slots < starts[-1], rows.values[places], 0)
-    return SparseRows(values, rows.columns[places], starts, rows.width, rows.longest)
+    return SparseRows(Precise(values), rows.columns[places], starts, rows.width, rows.longest)
 
 
 @jax.jit(static_argnames="room")
 def _subset(problem: Linear | FiniteSum, chosen: jax.Array, room: int) -> Problem:
     if isinstance(problem, FiniteSum):
-        data = jax.tree.map(lambda leaf: leaf[chosen], problem.data)
-        return eqx.tree_at(lambda own: (own.data, own.minimiser), problem, (data, Sealed(None)))
-    data = _chosen_rows(problem.rows, chosen, room), problem.targets[chosen]
-    subset = eqx.tree_at(lambda own: (own.rows, own.targets), problem, data)
+        data = jax.tree.map(lambda leaf: Precise(leaf[chosen]), problem.data)
+        return replaced(problem, stored=data, minimiser=Sealed(None))
+    rows, targets = _chosen_rows(problem.rows, chosen, room), Precise(problem.targets[chosen])
+    subset = replaced(problem, rows=rows, stored_targets=targets)
     if problem.weights is None:
         return subset
     weights = problem.weights[chosen]
     weights /= jnp.where(weights.any(), weights.mean(), 1)
-    return eqx.tree_at(lambda own: own.weights, subset, weights)
+    return replaced(subset, stored_weights=Precise(weights))
 
 
 def _outline(problem: Linear | FiniteSum) -> dict[str, object]:

@@ -12,10 +12,9 @@ import numpy as np
 from ..base import hashing
 from ..base.settings import MAX_STEPS
 from ..base.trees import PyTree
-from ..problems.base import Problem
+from ..problems.base import Problem, optimum
 from ..problems.facts import NoOptimum
 from ..problems.linear import Linear
-from ..problems.optimum import optimum
 from ..sampling import Batch, Examples
 from .sources import Source, checked_size
 
@@ -39,6 +38,10 @@ class Stream(Source, Problem):
     def num_examples(self) -> int:
         # Samplers need a number, though only the size of their batch is used.
         return MAX_STEPS
+
+    @property
+    def has_rows(self) -> bool:
+        return False
 
     @property
     def needs_key(self) -> bool:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..base import hashing, trees
-from ..base.precision import float64_on_host
+from ..base.precision import float64_on_host, in_float64
 from ..base.trees import PyTree, Sealed
 from ..core.arguments import MethodLike
 from ..core.loop import State, checked_method, checked_start, initial_state
@@ -19,9 +19,8 @@ from ..engines.driver import Driver
 from ..engines.memory import bytes_of
 from ..methods.base import Method
 from ..methods.batch import GD
-from ..problems.base import Problem, assembled
+from ..problems.base import Problem, assembled, optimum
 from ..problems.facts import NoOptimum
-from ..problems.optimum import in_float64, optimum
 from ..problems.rows import SparseRows
 from ..storage.fingerprints import state_outline
 from .sources import Source

@@ -8,12 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..base import trees
+from ..base.guarantees import require
 from ..base.settings import Setting, at_step, count, is_zero, number, number_or_schedule, table
 from ..base.trees import PyTree
 from ..problems.base import Problem
 from ..sampling import Batch
-from .base import Method
+from .base import Method, declared_recursion
 from .optax_method import as_method
+from .recursion import Recursion
 
 
 def blend(xp: Any, average: Any, lost: Any, x: Any, rate: Any) -> tuple[Any, Any]:
@@ -134,6 +136,11 @@ class Averaged(Method):
 
     def gradient_count(self, problem: Problem, steps: Any) -> np.ndarray:
         return self.method.gradient_count(problem, steps)
+
+    def recursion(self, problem: Problem) -> Recursion:
+        inner = declared_recursion(problem, self.method)
+        require("averaging" not in inner.options, "the method is an average of an average")
+        return Recursion(inner.step_size, **inner.options, averaging=self.weighting)
 
     def init(self, problem: Problem, x: PyTree) -> _Memory:
         return _Memory(x, self.method.init(problem, x), self.weighting.init(x))

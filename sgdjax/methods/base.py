@@ -7,10 +7,12 @@ import equinox as eqx
 import numpy as np
 
 from ..base.errors import named
+from ..base.guarantees import HypothesesNotMet, outdated, require
 from ..base.settings import Setting, describe, number_or_schedule
 from ..base.trees import Module, PyTree
 from ..problems.base import Problem
 from ..sampling import Batch, Sampler, WithReplacement
+from .recursion import Recursion
 
 
 class Method(Module):
@@ -26,6 +28,10 @@ class Method(Module):
     def update(self, problem: Problem, x: PyTree, memory: Any, batch: Batch) -> tuple[PyTree, Any]:
         """The next x and memory."""
 
+    def recursion(self, problem: Problem) -> Recursion | None:
+        """The recursion that `update` is, if any. Without one, no theorem applies."""
+        return None
+
     def validate(self, problem: Problem) -> None:
         """Raise if this method cannot run on the problem. Called before any tracing."""
         if self.sampler is not None:
@@ -40,6 +46,19 @@ class Method(Module):
             return steps * self.sampler.batch_size
         sizes = self.sampler.sizes(int(steps.max()), problem.num_examples)
         return np.concatenate([[0], np.cumsum(sizes)])[steps]
+
+
+def declared_recursion(problem: Problem, method: Method) -> Recursion:
+    """Raises `HypothesesNotMet` if the method declares none."""
+    recursion = method.recursion(problem)
+    if recursion is None:
+        raise HypothesesNotMet(
+            f"the method is {type(method).__name__}, not SGD or another that declares its "
+            "recursion; if it is an SGD, pass claim=SGD(...)"
+        )
+    stale = outdated(method, "recursion", ("init", "update"))
+    require(not stale, stale)
+    return recursion
 
 
 def as_sampler(sampler: Any) -> Sampler:

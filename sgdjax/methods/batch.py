@@ -13,6 +13,7 @@ from ..problems.base import Problem
 from ..sampling import Batch
 from .base import Method, refuse_l1
 from .matrix_gain import checked_width
+from .recursion import Recursion
 
 # Hessian columns are computed this many at a time; each needs a float for every example.
 _COLUMNS = 32
@@ -29,6 +30,9 @@ class GD(Method):
 
     def __repr__(self) -> str:
         return f"GD({describe(self.step_size)})"
+
+    def recursion(self, problem: Problem) -> Recursion:
+        return Recursion(self.step_size)
 
     def init(self, problem: Problem, x: PyTree) -> None:
         return None

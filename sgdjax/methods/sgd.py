@@ -1,5 +1,6 @@
 """Stochastic gradient descent."""
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import jax
@@ -13,6 +14,7 @@ from ..problems.base import Problem
 from ..sampling import Batch, Sampler
 from .base import Method, as_sampler, refuse_l1
 from .matrix_gain import apply_matrix, as_matrix
+from .recursion import Recursion
 
 # Shrinking x by less than this many rounding errors would be mostly rounded away.
 SMALLEST_SHRINK = 64
@@ -71,6 +73,11 @@ class SGD(Method):
         super().validate(problem)
         if self.preconditioner is not None:
             refuse_l1(self, problem)
+
+    def recursion(self, problem: Problem) -> Recursion:
+        # Every field is listed, so that a new one is refused wherever it is not known.
+        names = [field.name for field in dataclasses.fields(self) if field.name != "sampler"]  # type: ignore[arg-type]
+        return Recursion(**{name: getattr(self, name) for name in names})
 
     def init(self, problem: Problem, x: PyTree) -> _Memory:
         last_move = None if self.momentum is None else trees.zeros_like(x)

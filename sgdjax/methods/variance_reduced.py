@@ -15,6 +15,7 @@ from ..problems.base import Problem
 from ..problems.linear import Linear
 from ..sampling import Batch, Examples, Sampler
 from .base import SteppedMethod
+from .recursion import Recursion
 
 
 class _VarianceReduced(SteppedMethod):
@@ -115,6 +116,9 @@ class SVRG(_VarianceReduced):
         passes = 1 + np.asarray(steps) * float(self.probability(problem))
         return 2 * super().gradient_count(problem, steps) + passes * problem.num_examples
 
+    def recursion(self, problem: Problem) -> Recursion:
+        return Recursion(self.step_size, variance_reduction=self.probability(problem))
+
     def init(self, problem: Problem, x: PyTree) -> _Anchor:
         return _Anchor(x, problem.loss_gradient_on(x, None))
 
@@ -149,6 +153,10 @@ class SAGA(_VarianceReduced):
 
     def gradient_count(self, problem: Problem, steps: Any) -> np.ndarray:
         return super().gradient_count(problem, steps) + problem.num_examples
+
+    def recursion(self, problem: Problem) -> Recursion:
+        # The option is the chance that a step refreshes a given example's remembered gradient.
+        return Recursion(self.step_size, variance_reduction=1 / problem.num_examples)
 
     @staticmethod
     def _entries(problem: Problem, x: PyTree, rows: jax.Array | None) -> PyTree:

@@ -2,12 +2,13 @@
 
 from typing import TYPE_CHECKING, Any
 
+import equinox as eqx
 import numpy as np
 
+from ..base.guarantees import HypothesesNotMet
 from ..base.tables import format_cell
-from ..methods.sgd import SGD
+from ..methods.base import declared_recursion
 from ..studies.study import Study
-from ..theory.dynamics import HypothesesNotMet
 from ..theory.exact.stability import max_stable_step
 from ..tuning.comparison import Comparison
 from ..tuning.grid import in_words, is_number, settings_of, shown
@@ -66,16 +67,15 @@ def _draw(
 def _stable_limit(studies: list[Study], places: np.ndarray) -> float | None:
     """The exact limit, where the horizontal axis is the fixed step of SGD on least squares."""
     setups = [study.required_setup() for study in studies]
-    first = setups[0].method
-    for setup, place in zip(setups, places, strict=True):
-        method = setup.method
-        if type(method) is not SGD or callable(method.step_size) or method.step_size != place:
-            return None
-        is_plain = method.momentum is None and method.preconditioner is None
-        if not is_plain or repr(method.sampler) != repr(first.sampler):
-            return None
+    problem, sampler = setups[0].problem, setups[0].method.sampler
     try:
-        return max_stable_step(setups[0].problem, first.sampler)
+        for setup, place in zip(setups, places, strict=True):
+            recursion = declared_recursion(problem, setup.method)
+            recursion.require_only()
+            is_alike = sampler is not None and eqx.tree_equal(setup.method.sampler, sampler)
+            if callable(recursion.step_size) or recursion.step_size != place or not is_alike:
+                return None
+        return max_stable_step(problem, sampler)
     except HypothesesNotMet:
         return None
 

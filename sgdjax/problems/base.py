@@ -1,5 +1,6 @@
 """What every problem offers to methods and to the loop."""
 
+import inspect
 import abc
 from typing import Any
 
@@ -8,13 +9,15 @@ import jax
 import jax.numpy as jnp
 
 from ..base import trees
+from ..base.guarantees import HypothesesNotMet, outdated, require
+from ..base.precision import float64_on_host, in_float64, is_traced
 from ..base.settings import is_zero, number
 from ..base.trees import Module, PyTree
 from ..sampling import Batch, Examples
-
-
-def soft_threshold(xp: Any, values: Any, amount: Any) -> Any:
-    return values - xp.minimum(xp.maximum(values, -amount), amount)
+from .facts import Constants, NoOptimum, Optimum
+from .host import HostLinear
+from .losses import soft_threshold
+from .quadratic_model import QuadraticModel
 
 
 class Frozen(trees.Sealed):
@@ -27,7 +30,12 @@ def assembled(parameters: PyTree, context: Any) -> PyTree:
 
 
 class Problem(Module):
-    """f(x) = mean loss + l2/2·|x|² + l1·|x|₁."""
+    """f(x) = mean loss + l2/2·|x|² + l1·|x|₁: the type of every problem.
+
+    Theory knows a problem only by what it declares: `constants`, `optimum`, `linear_model` and
+    `quadratic_model`. By default that is nothing, and a subclass that changes the objective
+    inherits none of them.
+    """
 
     l2: Any
     l1: Any
@@ -52,6 +60,53 @@ class Problem(Module):
 
     def loss_gradient_on(self, x: PyTree, examples: Examples | None) -> PyTree:
         return jax.grad(self.loss_on)(x, examples)
+
+    def constants(self) -> Constants:
+        """Declares the numbers that theorems need."""
+        return Constants()
+
+    def optimum(self, x0: PyTree | None) -> Optimum:
+        """Declares a float64 minimiser with its certificate. `x0` gives the shape of x."""
+        raise NoOptimum(f"{type(self).__name__} has no certified optimum; use 'objective'.")
+
+    def linear_model(self) -> HostLinear | None:
+        """Declares f to be this loss of linear scores, which NumPy evaluates in float64."""
+        return None
+
+    def quadratic_model(self) -> QuadraticModel:
+        """Declares the second-order model at the optimum, which `is_quadratic` calls exact."""
+        raise HypothesesNotMet(f"{type(self).__name__} declares no second-order model")
+
+    @property
+    def is_quadratic(self) -> bool:
+        return False
+
+    @property
+    def has_rows(self) -> bool:
+        """Is f the mean over a fixed set of examples? Otherwise every draw is a fresh one."""
+        return True
+
+    @property
+    def has_exact_value(self) -> bool:
+        """Is `value` the f whose gradient the draws estimate, and not one sample of it?"""
+        return not self.needs_key
+
+    def trained(self, x: PyTree) -> PyTree:
+        """The arrays of x that methods move."""
+        return x
+
+    def minimiser_for(self, x0: PyTree | None) -> PyTree:
+        """x* as the arrays that methods move. Overridden where it can be had under a trace."""
+        found = optimum(self, x0)
+        if not found.is_certified:
+            raise NoOptimum(f"the optimum of {self!r} could not be certified; set l2 > 0.")
+        with float64_on_host():
+            return in_float64(self.trained(found.x))
+
+    @property
+    def default_metrics(self) -> tuple[str, ...]:
+        """What a run records unless it is told; those that need an optimum, if there is one."""
+        return ("objective", "gap", *["grad_norm_sq"] * self.is_smooth, "distance_sq")
 
     def for_run(self, context: Any) -> "Problem":
         """This problem as one run sees it."""
@@ -140,3 +195,57 @@ def require_problem(problem: Any) -> None:
         raise TypeError(
             f"problem is a {type(problem).__name__}; pass one such as Logistic(features, targets)."
         )
+
+
+def _changed(problem: Problem, declaration: str) -> str:
+    if inspect.getattr_static(problem, declaration) is vars(Problem)[declaration]:
+        return ""
+    objective = ("loss_on", "loss_gradient_on", "slopes", "risk", "value", "gradient", "excess")
+    drawing = ("batch_gradient", "batch_loss_gradient", "for_step")
+    return outdated(problem, declaration, (*objective, *drawing, "penalty", "penalised", "prox"))
+
+
+def constants(problem: Problem) -> Constants:
+    """The constants of a problem, in float64; each is computed when it is first read.
+
+    Linear problems compute them from their data and sample weights, without a d × d matrix
+    beyond 1,024 features (there the strong convexity of least squares is just `l2`). A
+    `FiniteSum` has those that were stated for it.
+    """
+    require_problem(problem)
+    return Constants() if _changed(problem, "constants") else problem.constants()
+
+
+def optimum(problem: Problem, x0: PyTree | None = None) -> Optimum:
+    """The minimiser `.x` and the least value `.value`, in float64 whatever JAX's precision.
+
+    The true minimum is at most `.certificate` below `.value`: a duality gap for linear
+    problems, and |∇f|²/2γ for a `FiniteSum`, which needs `x0` for the shape of x.
+
+    Raises:
+        NoOptimum: if no minimiser exists, or none can be certified.
+    """
+    require_problem(problem)
+    if is_traced((problem, x0)):
+        raise TypeError("problem or x0 is traced; call optimum outside jit, vmap and grad.")
+    if reason := _changed(problem, "optimum"):
+        raise NoOptimum(f"{reason}, so it has no certified one; use 'objective'.")
+    return problem.optimum(x0)
+
+
+def linear_model(problem: Problem) -> HostLinear | None:
+    return None if _changed(problem, "linear_model") else problem.linear_model()
+
+
+def local_model(problem: Problem) -> QuadraticModel:
+    reason = _changed(problem, "quadratic_model")
+    require(not reason, reason)
+    return problem.quadratic_model()
+
+
+def exact_model(problem: Problem) -> QuadraticModel:
+    require(
+        problem.is_quadratic,
+        f"exact results need LeastSquares without l1, and the problem is {problem!r}",
+    )
+    return local_model(problem)

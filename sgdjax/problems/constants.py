@@ -1,16 +1,11 @@
-"""`constants`: smoothness, strong convexity and gradient noise, computed from the data."""
+"""A linear problem's smoothness, strong convexity and gradient noise, from its data."""
 
 import numpy as np
 
-from ..base.precision import is_traced, notes
-from .base import Problem, require_problem
 from .facts import Constants, NoOptimum
-from .finite_sum import FiniteSum
-from .host import DENSE_WIDTH, HostLinear, on_host
-from .linear import Linear
-from .losses import SquaredLoss
-from .optimum import linear_optimum
+from .host import DENSE_WIDTH, HostLinear
 from .rows import is_sparse
+from .solver import linear_optimum
 
 
 def _smoothness(host: HostLinear) -> float:
@@ -40,7 +35,7 @@ def _max_smoothness(host: HostLinear) -> float:
 
 def _strong_convexity(host: HostLinear) -> float:
     from_ridge = 0.0 if host.intercept else host.l2
-    if not isinstance(host.loss, SquaredLoss) or host.width > DENSE_WIDTH:
+    if not host.loss.is_quadratic or host.width > DENSE_WIDTH:
         return from_ridge
     spectrum = np.linalg.eigvalsh(host.quadratic_hessian)
     is_singular = spectrum[0] <= host.width * np.finfo(float).eps * spectrum[-1]
@@ -69,34 +64,18 @@ def _variance_at_optimum(host: HostLinear) -> float | None:
 def _variance_bound(host: HostLinear) -> float | None:
     if host.loss.slope_bound is not None:
         return host.loss.slope_bound**2 * np.mean(host.weights**2 * host.row_norms_sq)
-    if isinstance(host.loss, SquaredLoss) and _shares_one_hessian(host):
+    if host.loss.is_quadratic and _shares_one_hessian(host):
         return _variance_at_optimum(host)
     return None
 
 
-def constants(problem: Problem) -> Constants:
-    """The constants of a problem, in float64; each is computed when it is first read.
-
-    Linear problems compute them from their data and sample weights, without a d × d matrix
-    beyond 1,024 features (there the strong convexity of least squares is just `l2`). A
-    `FiniteSum` has those that were stated for it.
-    """
-    require_problem(problem)
-    if isinstance(problem, FiniteSum):
-        return problem.stated
-    if not isinstance(problem, Linear):
-        return Constants()
-    if is_traced(problem):
-        raise TypeError("problem is traced; call constants outside jit, vmap and grad.")
-    cache, host = notes(problem), on_host(problem)
-    if "constants" not in cache:
-        cache["constants"] = Constants(
-            smoothness=lambda: max(_smoothness(host.compact()[0]), host.l2),
-            max_smoothness=lambda: _max_smoothness(host),
-            strong_convexity=lambda: _strong_convexity(host),
-            variance_bound=lambda: _variance_bound(host),
-            variance_at_optimum=lambda: _variance_at_optimum(host),
-            lower_bound=0.0,
-            convex=True,
-        )
-    return cache["constants"]
+def linear_constants(host: HostLinear) -> Constants:
+    return Constants(
+        smoothness=lambda: max(_smoothness(host.compact()[0]), host.l2),
+        max_smoothness=lambda: _max_smoothness(host),
+        strong_convexity=lambda: _strong_convexity(host),
+        variance_bound=lambda: _variance_bound(host),
+        variance_at_optimum=lambda: _variance_at_optimum(host),
+        lower_bound=0.0,
+        convex=True,
+    )

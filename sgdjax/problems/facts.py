@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from ..base.immutable import Immutable
+
 
 class NoOptimum(ValueError):
     """The problem has no minimiser, or none that can be certified."""
@@ -84,7 +86,7 @@ def as_constants(stated: Constants | Mapping[str, Any] | None) -> Constants:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Optimum:
+class Optimum(Immutable):
     """A minimiser in float64. The least value of f lies in [value - certificate, value]."""
 
     x: Any

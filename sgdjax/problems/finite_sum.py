@@ -10,11 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..base import trees
-from ..base.precision import Precise, is_precise, is_traced
+from ..base.precision import Precise, is_precise, is_traced, notes
 from ..base.trees import PyTree, Sealed
 from ..sampling import Examples
 from .base import Frozen, Problem
-from .facts import Constants, as_constants
+from .evaluation import certified
+from .facts import Constants, NoOptimum, Optimum, as_constants
 from .rows import require_finite
 
 # The whole objective is summed in blocks of this many examples, which bounds its memory.
@@ -166,13 +167,48 @@ class FiniteSum(Problem):
     def for_run(self, context: Sealed) -> Self:
         return trees.replaced(self, frozen=context)
 
+    def constants(self) -> Constants:
+        return self.stated
+
+    def optimum(self, x0: PyTree | None) -> Optimum:
+        stated, convexity = self.minimiser.open(), self.stated.strong_convexity or 0.0
+        if stated is None and (not convexity or self.has_l1 or self.needs_key):
+            raise NoOptimum(
+                "the optimum of this FiniteSum cannot be certified; pass minimiser=x_star or, for "
+                "a smooth loss without a key, constants={'strong_convexity': ...}."
+            )
+        if stated is None and x0 is None:
+            raise NoOptimum("a FiniteSum does not know the shape of x; call optimum(problem, x0).")
+        cache, start = notes(self), x0 if stated is None else stated
+        if "optimum" in cache:
+            return cache["optimum"]
+        found = certified(self, start, convexity, search=stated is None)
+        # Frozen arrays are part of the problem, so a result that depends on them is not kept.
+        if not jax.tree.leaves(eqx.filter(self.split(start)[1], eqx.is_array)):
+            cache["optimum"] = found
+        return found
+
+    def trained(self, x: PyTree) -> PyTree:
+        return self.split(x)[0]
+
+    def minimiser_for(self, x0: PyTree | None) -> PyTree:
+        if not is_traced((self, x0)):
+            return super().minimiser_for(x0)
+        if self.minimiser.open() is not None:
+            return self.trained(self.minimiser.open())
+        parameters, frozen = self.split(x0)
+        if is_traced((self, frozen)):
+            raise NoOptimum("the FiniteSum is traced; give it minimiser=x_star.")
+        zeros = jax.tree.map(lambda leaf: np.zeros(leaf.shape), parameters)
+        return super().minimiser_for(eqx.combine(zeros, frozen))
+
     def with_data(self, data: PyTree) -> "FiniteSum":
         """The same loss and penalties on other examples, such as a test set."""
         trainable = self.trainable.open()
         return FiniteSum(self.loss, data, trainable=trainable, l2=self.l2, l1=self.l1)
 
     def penalised(self, x: PyTree) -> PyTree:
-        return self.split(x)[0]
+        return self.trained(x)
 
     def _one_loss(self, x: PyTree, row: jax.Array, key: jax.Array | None) -> jax.Array:
         model = eqx.combine(*self.split(x))

@@ -1,14 +1,12 @@
 """A linear problem in float64 NumPy, from the data as the user gave it."""
 
-import copy
+import dataclasses
 import functools
 from typing import Any
 
-import jax
 import numpy as np
 
-from ..base.precision import notes, to_host
-from .linear import Linear
+from .losses import Loss
 from .rows import is_sparse
 
 # Up to this many features, d × d matrices are formed; beyond it, only products with them.
@@ -20,21 +18,21 @@ def by_row(factors: Any, values: np.ndarray) -> np.ndarray:
     return (values.T * factors).T
 
 
+@dataclasses.dataclass(eq=False)
 class HostLinear:
-    def __init__(self, problem: Linear):
-        self.matrix: Any = problem.rows.on_host()
-        self.targets = to_host(problem.stored_targets)
+    matrix: Any
+    targets: np.ndarray
+    weights: np.ndarray
+    loss: Loss
+    l2: float
+    l1: float
+    intercept: bool
+    # The shape of one example's score: () or (classes,).
+    outputs: tuple[int, ...] = ()
+
+    def __post_init__(self) -> None:
         self.length, self.width = self.matrix.shape
-        self.shape = problem.shape
-        self.weights = (
-            np.ones(self.length)
-            if problem.stored_weights is None
-            else to_host(problem.stored_weights)
-        )
-        self.shares = self.weights / self.length
-        self.loss = jax.tree.map(to_host, problem.loss)
-        self.l2, self.l1 = float(problem.l2), float(problem.l1)
-        self.intercept = problem.intercept
+        self.shape, self.shares = (self.width, *self.outputs), self.weights / self.length
         self.mask = np.ones(self.width)
         self.mask[self.width - self.intercept :] = 0
 
@@ -46,13 +44,8 @@ class HostLinear:
 
         kept = np.union1d(self.matrix.indices, [self.width - 1])
         parts = (self.matrix.data, np.searchsorted(kept, self.matrix.indices), self.matrix.indptr)
-        other = copy.copy(self)
-        other.matrix = csr_array(parts, shape=(self.length, len(kept)))
-        other.width, other.mask = len(kept), self.mask[kept]
-        other.shape = (len(kept), *self.shape[1:])
-        for name in ("covariance", "quadratic_hessian"):
-            vars(other).pop(name, None)
-        return other, kept
+        matrix = csr_array(parts, shape=(self.length, len(kept)))
+        return dataclasses.replace(self, matrix=matrix), kept
 
     def pull_back(self, slopes: np.ndarray) -> np.ndarray:
         """The weighted mean of slope_j·a_j."""
@@ -114,10 +107,3 @@ class HostLinear:
     def quadratic_hessian(self) -> np.ndarray:
         """The Hessian that least squares has on this data."""
         return self.covariance + self.l2 * np.diag(self.mask)
-
-
-def on_host(problem: Linear) -> HostLinear:
-    cache = notes(problem)
-    if "host" not in cache:
-        cache["host"] = HostLinear(problem)
-    return cache["host"]

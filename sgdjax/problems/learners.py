@@ -144,6 +144,10 @@ class Perceptron(_Binary):
     def _make_loss(self) -> losses.Loss:
         return losses.HingeLoss(margin=0.0)
 
+    @property
+    def default_metrics(self) -> tuple[str, ...]:
+        return ("objective", "error")
+
 
 class Softmax(_Classifier):
     """Cross-entropy over two or more classes. x has a column per class, in sorted order."""

@@ -8,12 +8,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..base.precision import Precise, is_traced
-from ..base.trees import replaced
+from ..base.guarantees import require
+from ..base.precision import Precise, is_traced, kept, to_host, without_originals
+from ..base.trees import PyTree, replaced
 from ..sampling import Examples
-from .base import Problem
+from .base import Problem, optimum
+from .constants import linear_constants
+from .facts import Constants, NoOptimum, Optimum
+from .host import HostLinear
 from .losses import Loss
+from .quadratic_model import QuadraticModel
+from .row_model import RowModel
 from .rows import Rows, SparseRows, as_numbers, as_rows
+from .solver import linear_optimum
 
 # Gauss-Legendre nodes on [0, 1], and the score change below which they beat a subtraction.
 _NODES = (0.5 - 3**0.5 / 6, 0.5 + 3**0.5 / 6)
@@ -145,6 +152,58 @@ class Linear(Problem):
     def floats_per_pass(self) -> int:
         stored = len(self.rows.values) if isinstance(self.rows, SparseRows) else 0
         return (4 * self.num_examples + stored) * int(np.prod(self.shape[1:]))
+
+    def linear_model(self) -> HostLinear:
+        if is_traced(self):
+            raise TypeError("problem is traced; call constants outside jit, vmap and grad.")
+        weights = self.stored_weights or np.ones(self.num_examples)
+        return kept(
+            self,
+            "host",
+            lambda: HostLinear(
+                self.rows.on_host(),
+                to_host(self.stored_targets),
+                to_host(weights),
+                jax.tree.map(to_host, self.loss),
+                float(self.l2),
+                float(self.l1),
+                self.intercept,
+                self.shape[1:],
+            ),
+        )
+
+    def constants(self) -> Constants:
+        return kept(self, "constants", lambda: linear_constants(self.linear_model()))
+
+    def optimum(self, x0: PyTree | None) -> Optimum:
+        return linear_optimum(self.linear_model())
+
+    def quadratic_model(self) -> QuadraticModel:
+        require(
+            len(self.shape) == 1 and self.is_smooth,
+            f"{type(self).__name__}{' with an l1 penalty' * self.has_l1} has no second-order "
+            "model of one score per example",
+        )
+        return kept(self, "quadratic", lambda: RowModel(self.linear_model()))
+
+    @property
+    def is_quadratic(self) -> bool:
+        return self.loss.is_quadratic and not self.has_l1
+
+    def minimiser_for(self, x0: PyTree | None) -> PyTree:
+        """Where the problem's numbers are traced, through a callback; NaN if there is none."""
+        if not is_traced(self):
+            return super().minimiser_for(None)
+
+        def on_the_host(concrete: Linear) -> np.ndarray:
+            try:
+                return optimum(concrete).x.astype(result.dtype)
+            except NoOptimum:
+                return np.full(result.shape, np.nan, result.dtype)
+
+        result = jax.ShapeDtypeStruct(self.shape, self.dtype)
+        fixed = jax.lax.stop_gradient(without_originals(self))
+        return jax.pure_callback(on_the_host, result, fixed, vmap_method="sequential")
 
     def checked(self, x: Any, name: str = "x") -> jax.Array:
         x = jnp.asarray(x, self.dtype)

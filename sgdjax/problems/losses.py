@@ -11,12 +11,17 @@ import equinox as eqx
 import numpy as np
 
 
+def soft_threshold(xp: Any, values: Any, amount: Any) -> Any:
+    return values - xp.minimum(xp.maximum(values, -amount), amount)
+
+
 def _entropy_term(probabilities: np.ndarray) -> np.ndarray:
     return probabilities * np.log(np.where(probabilities > 0, probabilities, 1))
 
 
 class Loss(eqx.Module):
     curvature_bound: ClassVar[float]
+    is_quadratic: ClassVar[bool] = False
 
     @property
     def slope_bound(self) -> float | None:
@@ -38,6 +43,7 @@ class Loss(eqx.Module):
 
 
 class SquaredLoss(Loss):
+    is_quadratic: ClassVar[bool] = True
     curvature_bound: ClassVar[float] = 1.0
 
     def value(self, xp: Any, scores: Any, targets: Any) -> Any:

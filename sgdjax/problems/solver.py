@@ -9,10 +9,10 @@ from collections.abc import Callable
 
 import numpy as np
 
-from .base import soft_threshold
+from ..base.precision import notes
 from .facts import NoOptimum, Optimum
 from .host import DENSE_WIDTH, HostLinear, by_row
-from .losses import HingeLoss, LogisticLoss, SoftmaxLoss
+from .losses import HingeLoss, LogisticLoss, SoftmaxLoss, soft_threshold
 
 _EPS = np.finfo(np.float64).eps
 _DAMPING = 1e-13
@@ -215,3 +215,15 @@ def minimise(host: HostLinear) -> Optimum:
         x[free] -= x[free].mean(axis=1, keepdims=True)
     x.flags.writeable = False
     return dataclasses.replace(best, x=x)
+
+
+def linear_optimum(host: HostLinear) -> Optimum:
+    cache = notes(host)
+    if "optimum" not in cache:
+        try:
+            cache["optimum"] = minimise(host)
+        except NoOptimum as error:
+            cache["optimum"] = str(error)
+    if isinstance(cache["optimum"], str):
+        raise NoOptimum(cache["optimum"])
+    return cache["optimum"]

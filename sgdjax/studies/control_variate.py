@@ -5,15 +5,16 @@ import dataclasses
 import jax
 import numpy as np
 
+from ..base.guarantees import HypothesesNotMet, require
 from ..base.immutable import Immutable
 from ..base.precision import Precise
 from ..base.tables import Table, Tabular
 from ..base.trees import replaced
 from ..core.loop import lookup
-from ..problems.constants import constants
+from ..problems.base import constants, local_model
 from ..problems.learners import LeastSquares, Logistic
-from ..theory.dynamics import Dynamics, HypothesesNotMet, require
-from ..theory.exact.model import local_model
+from ..problems.row_model import RowModel
+from ..theory.dynamics import Dynamics
 from ..theory.exact.moments import expectations
 from .replay import replay
 from .statistics import hall_interval
@@ -52,6 +53,7 @@ class Controlled(Tabular, Immutable):
 def _model_problem(problem: Logistic) -> LeastSquares:
     """Least squares whose examples have the gradients and Hessians of `problem`'s at x*."""
     model = local_model(problem)
+    assert isinstance(model, RowModel)
     host, curvatures = model.host, model.curvatures
     shifts = np.divide(model.slopes, curvatures, np.zeros(host.length), where=curvatures > 0)
     features = host.matrix[:, : problem.num_features]

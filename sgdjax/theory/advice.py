@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from ..base.guarantees import HypothesesNotMet
 from ..base.settings import count, number
 from ..base.tables import Table, Tabular
 from ..core.loop import checked_method
@@ -15,13 +16,11 @@ from ..core.metrics import RUNNING_GRADIENT
 from ..methods.averaged import Averaged
 from ..methods.base import Method
 from ..methods.sgd import SGD
-from ..problems.base import Problem
+from ..problems.base import Problem, exact_model
+from ..problems.quadratic_model import TENSOR_WIDTH
 from ..sampling import WithReplacement
 from .catalogue import CATALOGUE
-from .dynamics import HypothesesNotMet
 from .exact.fixed_step import FixedSteps
-from .exact.model import exact_model
-from .exact.moments import TENSOR_WIDTH
 from .exact.stability import stable_limit
 from .given import Given
 from .start import Start

@@ -6,26 +6,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..base.settings import table
-from ..methods.averaged import unwrapped
-from ..methods.base import Method
-from ..methods.batch import GD
-from ..methods.optax_method import Optax
-from ..methods.sgd import SGD
+from ..base.guarantees import require
+from ..base.settings import Setting, table
+from ..base.trees import Array
+from ..methods.averaged import Weighting
+from ..methods.base import Method, declared_recursion
+from ..methods.recursion import Recursion
 from ..problems.base import Problem
+from ..sampling import require_independent
 
 # float32(1/L) exceeds 1/L half the time, and such a step still meets its cap.
 ROUNDING = 4 * float(np.finfo(np.float32).eps)
 _STRETCH = 2**18
-
-
-class HypothesesNotMet(ValueError):
-    """A result does not cover this problem or method. The message says why."""
-
-
-def require(condition: Any, reason: str) -> None:
-    if not condition:
-        raise HypothesesNotMet(reason)
 
 
 class Stretch(NamedTuple):
@@ -41,46 +33,51 @@ class Dynamics:
 
     def __init__(self, problem: Problem, method: Method, horizon: int):
         self.problem, self.horizon = problem, max(horizon, 1)
-        inner, self.weighting = unwrapped(method)
-        self.method: Any = inner
-        self.name = type(inner).__name__
-        self.momentum = getattr(inner, "momentum", None)
-        self.preconditioner = getattr(inner, "preconditioner", None)
-        self.grows = inner.sampler is not None and inner.sampler.grows
+        self.method, self.sampler = method, method.sampler
+        self.grows = self.sampler is not None and self.sampler.grows
+
+    @functools.cached_property
+    def recursion(self) -> Recursion:
+        return declared_recursion(self.problem, self.method)
+
+    @property
+    def step_size(self) -> Setting:
+        return self.recursion.step_size
+
+    @property
+    def momentum(self) -> Setting | None:
+        return self.recursion.options.get("momentum")
+
+    @property
+    def preconditioner(self) -> Array | None:
+        return self.recursion.options.get("preconditioner")
+
+    @property
+    def weighting(self) -> Weighting | None:
+        return self.recursion.options.get("averaging")
 
     @property
     def is_steady(self) -> bool:
         """Is every step alike, so that what holds for one holds for ever?"""
-        step_size = getattr(self.method, "step_size", None)
-        return not (self.grows or callable(step_size) or callable(self.momentum))
+        return not (self.grows or callable(self.step_size) or callable(self.momentum))
 
-    def require_unbiased(self) -> None:
-        sampler, problem = self.method.sampler, self.problem
-        require(
-            sampler is None or sampler.variance_factors(1, problem.num_examples) is not None,
-            f"{type(sampler).__name__} does not draw each batch afresh, so a step's gradient is "
-            "biased given the past; use WithReplacement or WithoutReplacement",
-        )
-        require(
-            type(problem).for_step is Problem.for_step,
-            f"{type(problem).__name__} is not a fixed finite sum",
-        )
-
-    def require_sgd(self, *, extras: bool = False) -> None:
-        """SGD or GD on independent batches; `extras` admits momentum and a preconditioner."""
-        hint = "; if it is an SGD, pass claim=SGD(...)" * isinstance(self.method, Optax)
-        require(type(self.method) in (SGD, GD), f"the method is {self.name}, not SGD{hint}")
-        self.require_unbiased()
-        require(extras or self.momentum is None, "the method has momentum")
-        require(extras or self.preconditioner is None, "the method has a preconditioner")
+    def require_sgd(self, *options: str) -> None:
+        """SGD or GD on independent batches, perhaps averaged, and with no other `options`."""
+        self.recursion.require_only("averaging", *options)
+        if self.sampler is not None and self.problem.has_rows:
+            require_independent(self.sampler, self.problem.num_examples)
 
     def factors(self, stop: int, start: int = 0) -> np.ndarray:
-        sampler, size = self.method.sampler, self.problem.num_examples
-        if self.grows:
-            return sampler.variance_factors(stop, size)[start:]
-        return np.full(
-            stop - start, 0.0 if sampler is None else sampler.variance_factors(1, size)[0]
+        """The batch's variance over one example's, at steps start..stop-1."""
+        sampler, size, known = self.sampler, self.problem.num_examples, stop if self.grows else 1
+        if sampler is None:
+            return np.zeros(stop - start)
+        # Without rows every draw is fresh, whatever order the sampler would have taken.
+        has_rows = self.problem.has_rows
+        found = (
+            sampler.variance_factors(known, size) if has_rows else 1 / sampler.sizes(known, size)
         )
+        return found[start:] if self.grows else np.full(stop - start, found[0])
 
     def stretches(self, stop: int | None = None) -> Iterator[Stretch]:
         """The steps in pieces of bounded size. One step stands for all of a steady method's."""
@@ -88,7 +85,7 @@ class Dynamics:
             stop = 1 if self.is_steady else self.horizon
         for start in range(0, stop, _STRETCH):
             end = min(start + _STRETCH, stop)
-            step_sizes = table(self.method.step_size, end, start)
+            step_sizes = table(self.step_size, end, start)
             require(
                 np.isfinite(step_sizes).all() and step_sizes.min() >= 0,
                 "the schedule gives a negative or non-finite step size",
@@ -125,7 +122,7 @@ class Dynamics:
         return self.largest_step
 
     def step_size_at(self, step: int) -> float:
-        return float(table(self.method.step_size, step + 1, step)[0])
+        return float(table(self.step_size, step + 1, step)[0])
 
     def require_cap(self, cap: float, name: str) -> None:
         require(

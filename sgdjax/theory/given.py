@@ -7,13 +7,14 @@ from typing import Any, Protocol, cast
 
 import numpy as np
 
+from ..base.guarantees import require
 from ..base.precision import is_traced
 from ..base.settings import count
 from ..core.loop import checked_method
 from ..methods.base import Method
 from ..problems.base import Problem
 from .curves import Bound, limited
-from .dynamics import Dynamics, require
+from .dynamics import Dynamics
 from .exact.moments import Exact, affordable_steps, expectations
 from .start import Start
 
@@ -28,16 +29,19 @@ class Given(Dynamics):
         self, start: Start, method: Method, steps: int | None, at: Any = None, *, look: int = 0
     ):
         super().__init__(start.problem, method, max(look, _FIRST_LOOK) if steps is None else steps)
-        self.start, self.whole_method, self.steps = start, method, steps
-        # Whether what is found up to the horizon holds at every later step too.
-        self.holds_for_ever = self.is_steady
+        self.start, self.steps = start, steps
         self._at = np.array([self.horizon] if at is None else at)
 
-    def require_sgd(self, *, extras: bool = False, l1: bool = False) -> None:
-        super().require_sgd(extras=extras)
+    @functools.cached_property
+    def holds_for_ever(self) -> bool:
+        """Whether what is found up to the horizon holds at every later step too."""
+        return self.is_steady
+
+    def require_sgd(self, *options: str, l1: bool = False) -> None:
+        super().require_sgd(*options)
         require(l1 or not self.problem.has_l1, "the problem has an l1 penalty")
         require(
-            not self.problem.needs_key,
+            self.problem.has_exact_value,
             "the loss is random, so the recorded objective is not the one being minimised",
         )
 
@@ -98,7 +102,7 @@ class Given(Dynamics):
             len(at) and at[-1] >= min(1, self._at[-1]),
             "exact expectations would take long here; ask for them with assert_matches_exact",
         )
-        return expectations(self.problem, self.whole_method, self.start.x0, at)
+        return expectations(self.problem, self.method, self.start.x0, at)
 
 
 class Theorem(Protocol):

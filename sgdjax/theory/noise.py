@@ -6,10 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..problems.host import on_host
-from ..problems.linear import Linear
-from .dynamics import HypothesesNotMet, require
-from .exact.model import exact_model, is_least_squares
+from ..base.guarantees import HypothesesNotMet, require
+from ..problems.base import exact_model, linear_model
+from ..problems.row_model import RowModel
 from .exact.stability import is_stable
 from .given import Given
 
@@ -50,6 +49,8 @@ def _relative_growth(given: Given) -> Noise:
 
 def _invariant_ball(given: Given) -> Noise:
     model = exact_model(given.problem)
+    if not isinstance(model, RowModel):
+        raise HypothesesNotMet("no rows")
     host, ridge = model.host, model.host.l2 * model.minimiser
     require(host.l2 > 0 and not host.intercept, "no ridge")
     given.require_cap(1 / given.start.constant("max_smoothness"), "1/L_max")
@@ -92,25 +93,24 @@ def variance_bound(given: Given) -> Noise:
     if found:
         return min(found)
     way_out = "lower the step size"
-    if not isinstance(given.problem, Linear):
+    if linear_model(given.problem) is None:
         way_out = "state it with constants={'variance_bound': ...}"
-    elif is_least_squares(given.problem) and given.steps is None:
+    elif given.problem.is_quadratic and given.steps is None:
         way_out += ", or pass steps= to use the exact path variance"
     raise HypothesesNotMet(f"no bound M on the gradient variance is known for this run; {way_out}")
 
 
 def second_moment_bound(given: Given) -> float:
     """B² ≥ E|G_k|² on every path."""
-    stated, problem = given.start.known.second_moment_bound, given.problem
+    stated, host = given.start.known.second_moment_bound, linear_model(given.problem)
     if stated is not None:
         return float(stated)
-    if not isinstance(problem, Linear) or problem.loss.slope_bound is None:
+    if host is None or host.loss.slope_bound is None:
         raise HypothesesNotMet(
             "the gradients are not known to be bounded; state B² with "
             "constants={'second_moment_bound': ...}"
         )
-    host = on_host(problem)
-    sizes_sq = problem.loss.slope_bound**2 * host.weights**2 * host.row_norms_sq
+    sizes_sq = host.loss.slope_bound**2 * host.weights**2 * host.row_norms_sq
     if host.l2 == 0:
         return float(sizes_sq.mean())
     given.require_cap(1 / host.l2, "1/l2")

@@ -2,12 +2,12 @@
 
 import numpy as np
 
+from ..base.guarantees import require
 from ..core.arguments import MethodLike
 from ..core.loop import checked_method
-from ..problems.base import Problem
+from ..problems.base import Problem, local_model
 from .curves import Prediction
-from .dynamics import Dynamics, require
-from .exact.model import is_least_squares, local_model
+from .dynamics import Dynamics
 from .exact.stability import is_stable, settled_gap, settled_moment
 
 
@@ -40,7 +40,7 @@ def averaging(problem: Problem, method: MethodLike) -> Prediction:
     )
     assert weighting is not None
     early, late = dynamics.step_size_at(2**26), dynamics.step_size_at(2**30)
-    is_fixed = dynamics.is_steady and is_least_squares(problem)
+    is_fixed = dynamics.is_steady and problem.is_quadratic
     require(
         is_fixed or (late > 0 and 16**0.5 < early / late < 16**0.99),
         "this prediction is for steps that fall like k^-a, with 1/2 < a < 1",

@@ -10,17 +10,14 @@ import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 
+from ..base.guarantees import HypothesesNotMet
 from ..base.precision import to_host
 from ..base.settings import table
 from ..base.trees import PyTree, flat_on_host
 from ..methods.averaged import unwrapped
 from ..methods.base import Method
-from ..problems.base import Problem
-from ..problems.constants import constants
+from ..problems.base import Problem, constants, exact_model, optimum
 from ..problems.facts import NoOptimum
-from ..problems.optimum import optimum
-from .dynamics import HypothesesNotMet
-from .exact.model import exact_model
 
 # Measured stalls lie at least this many times below the worst case.
 _STALL_MARGIN = 1000

@@ -5,38 +5,17 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
-import jax
 import numpy as np
 
 from ..base import trees
-from ..base.precision import float64_on_host, in_float64, is_traced, to_host
+from ..base.guarantees import HypothesesNotMet, require
+from ..base.precision import float64_on_host, in_float64, is_traced
 from ..core.loop import checked_start, is_initialiser
 from ..core.metrics import RUNNING_GRADIENT
-from ..problems.base import Problem
-from ..problems.constants import constants as constants_of
+from ..problems.base import Problem, linear_model, optimum
+from ..problems.base import constants as constants_of
+from ..problems.evaluation import Point, lowest_example, point_at
 from ..problems.facts import NoOptimum, Optimum, as_constants
-from ..problems.finite_sum import FiniteSum
-from ..problems.host import on_host
-from ..problems.linear import Linear
-from ..problems.optimum import optimum
-from ..sampling import Examples
-from .dynamics import HypothesesNotMet, require
-
-
-def _lowest_example(problem: Problem, x0: Any) -> float:
-    with float64_on_host():
-        problem = jax.device_put(in_float64(problem))
-        x, context = problem.begin(in_float64(x0), jax.random.key(0))
-        problem, rows = problem.for_run(context), np.arange(problem.num_examples)[:, None]
-        return float(_lowest_loss(problem, x, rows) + problem.penalty(x))
-
-
-@jax.jit
-def _lowest_loss(problem: Problem, x: Any, rows: Any) -> jax.Array:
-    def loss(row: jax.Array) -> jax.Array:
-        return problem.loss_on(x, Examples(row, 1, None))
-
-    return jax.lax.map(loss, rows, batch_size=min(len(rows), 1024)).min()
 
 
 class Start:
@@ -61,29 +40,17 @@ class Start:
         return float(value)
 
     @functools.cached_property
-    def _point(self) -> tuple[np.ndarray, float, float]:
-        """x0 as a vector, with f and |∇f|² there."""
+    def point(self) -> Point:
         require(not is_initialiser(self.x0), "the start is drawn at random; pass a fixed x0")
-        problem = self.problem
-        with float64_on_host():
-            if isinstance(problem, Linear):
-                problem.begin(self.x0, jax.random.key(0))
-                x = np.zeros(problem.shape) if self.x0 is None else to_host(self.x0).astype(float)
-                host = on_host(problem)
-                return x.ravel(), host.value(x), float(np.sum(host.gradient(x) ** 2))
-            problem = jax.device_put(in_float64(problem))
-            x, context = problem.begin(in_float64(self.x0), jax.random.key(0))
-            problem = problem.for_run(context)
-            gradient_sq = float(trees.norm_sq(problem.gradient(x)))
-            return trees.flat_on_host(x), float(problem.value(x)), gradient_sq
+        return point_at(self.problem, self.x0)
 
     @property
     def x(self) -> np.ndarray:
-        return self._point[0]
+        return self.point.x
 
     @property
     def value(self) -> float:
-        return self._point[1]
+        return self.point.value
 
     @functools.cached_property
     def best(self) -> Optimum:
@@ -101,10 +68,8 @@ class Start:
 
     @functools.cached_property
     def distance_sq(self) -> float:
-        best = self.best.x
-        if isinstance(self.problem, FiniteSum):
-            with float64_on_host():
-                best = self.problem.split(best)[0]
+        with float64_on_host():
+            best = self.problem.trained(in_float64(self.best.x))
         return float(np.sum((self.x - trees.flat_on_host(best)) ** 2))
 
     @functools.cached_property
@@ -124,18 +89,20 @@ class Start:
     @functools.cached_property
     def height_above_examples(self) -> float:
         """How far f(x0) is above a value that no single example goes below, as f* may not be."""
+        require(self.problem.has_rows, "the problem has no examples with a common lower bound")
         own = constants_of(self.problem).lower_bound
         lowest = self.constant("lower_bound") if own is None else own
         height, points = self._height_above(lowest), [self.x0]
-        if isinstance(self.problem, FiniteSum):
+        # A linear model proves its lower bound, and a stated one may be f* by mistake.
+        if linear_model(self.problem) is None:
             with contextlib.suppress(HypothesesNotMet):
                 points.append(self.best.x)
             require(
-                min(_lowest_example(self.problem, x) for x in points) >= lowest,
+                min(lowest_example(self.problem, x) for x in points) >= lowest,
                 "an example's objective goes below lower_bound",
             )
         return height
 
     def measure(self, metric: str) -> float:
         is_gradient = metric in ("grad_norm_sq", RUNNING_GRADIENT)
-        return self._point[2] if is_gradient else getattr(self, metric)
+        return float(np.sum(self.point.gradient**2)) if is_gradient else getattr(self, metric)

@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 
 from ..base import hashing
 from ..base.errors import named
+from ..base.guarantees import require
 from ..base.settings import count, number
 from ..base.trees import PyTree, Sealed
 from ..core.arguments import MethodLike
@@ -20,12 +21,10 @@ from ..methods.optax_method import Optax
 from ..methods.sgd import SGD
 from ..methods.variance_reduced import SAGA, SVRG
 from ..problems.base import Problem, require_problem
-from ..problems.host import on_host
 from ..problems.learners import Perceptron
 from ..problems.linear import Linear
 from ..sampling import Batch, Reshuffle, WithoutReplacement, WithReplacement
 from ..theory import caps
-from ..theory.dynamics import require
 from ..theory.given import Given
 from ..theory.start import Start
 
@@ -128,7 +127,7 @@ def longest_covered(problem: Problem, method: Method) -> Step:
 
 
 def _mean_norm_sq(problem: Linear) -> float:
-    return float(np.mean(on_host(problem).row_norms_sq)) or 1.0
+    return float(np.mean(problem.linear_model().row_norms_sq)) or 1.0
 
 
 def _accepted(problem: Problem, make_method: MakeMethod, steps: Iterable[float]) -> list[float]:
@@ -174,7 +173,7 @@ def first_step(problem: Linear, make_method: MakeMethod, cap: Step | None, key: 
             f"gd has no default step on a loss that is not smooth; pass {named('step_size')}."
         )
     # Where x = 0 is nearly best on the subsample, the least one wins, so it must still move x.
-    largest = float(np.max(on_host(problem).row_norms_sq) + problem.l2) or 1.0
+    largest = float(np.max(problem.linear_model().row_norms_sq) + problem.l2) or 1.0
     unit = 1 / np.sqrt(largest) if isinstance(method, Optax) else 1 / largest
     steps = _accepted(problem, make_method, 2.0 ** (np.floor(np.log2(unit)) + np.arange(-8, 32)))
     gain = first_gain(problem, key=key, make_method=make_method, candidates=steps)

@@ -11,14 +11,13 @@ from ...base.precision import is_traced, is_tracing
 from ...base.settings import count
 from ...base.tables import Table, Tabular
 from ...core.loop import checked_method, checked_start, initial_state
-from ...methods.sgd import SGD
-from ...problems.base import Problem
-from ...problems.constants import constants
+from ...methods.base import Method, declared_recursion
+from ...problems.base import Problem, constants
 from ..assertions import assert_on_host, assert_true
 from ..claims import checked_level
 from .findings import step_findings
 from .rows import draw_many, row_findings
-from .steps import compare_moves, draw_count
+from .steps import AUDITED_OPTIONS, compare_moves, draw_count
 
 _STATES = 12
 # A growing batch is followed until it has this many rows.
@@ -52,9 +51,11 @@ class _Auditor:
         self, problem: Problem, method: Any, x0: Any, claim: Any, steps: int, level: float
     ):
         self.problem, self.method = problem, checked_method(problem, method)
-        if not isinstance(claim, SGD):
+        is_sampled = isinstance(claim, Method) and claim.sampler is not None
+        if not is_sampled or claim.recursion(problem) is None:
             raise TypeError(f"claim={claim!r} is not an SGD; pass one such as SGD(0.1).")
-        if type(problem).for_step is not Problem.for_step:
+        declared_recursion(problem, claim).require_only(*AUDITED_OPTIONS)
+        if not problem.has_rows:
             raise TypeError(
                 f"problem is a {type(problem).__name__}, which has no fixed rows to audit; "
                 "pass its sample(examples, key=key)."
@@ -125,7 +126,7 @@ def audit(
     method: Any,
     x0: Any = None,
     *,
-    claim: SGD,
+    claim: Method,
     key: jax.Array,
     steps: int = 1000,
     level: float = 1e-6,
@@ -151,7 +152,7 @@ def assert_passes_audit(
     method: Any,
     x0: Any = None,
     *,
-    claim: SGD,
+    claim: Method,
     key: jax.Array,
     steps: int = 1000,
     level: float = 1e-6,

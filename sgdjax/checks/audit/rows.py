@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ...base import hashing
-from ...sampling import Sampler, WithoutReplacement, WithReplacement
+from ...sampling import Sampler
 
 _FEWEST_ROWS, _MOST_ROWS = 2**15, 2**22
 _BUCKETS = 12
@@ -82,13 +82,16 @@ def _independence(rows: np.ndarray, length: int, level: float) -> Iterator[str]:
 
 def _within_batches(rows: np.ndarray, length: int, claimed: Sampler, level: float) -> Iterator[str]:
     steps, size = rows.shape
-    repeats, expected = _equal_pairs(rows), steps * size * (size - 1) / (2 * length)
-    if isinstance(claimed, WithoutReplacement) and repeats:
+    # The declared variance factor fixes how often two slots of a batch hold the same row.
+    factor = np.ravel(np.asarray(claimed.variance_factors(1, length)))[0]
+    expected = steps * size * (size * (1 + (length - 1) * factor) / length - 1) / 2
+    repeats = 0 if size == 1 else _equal_pairs(rows)
+    if expected < 1e-6 and repeats:
         yield "A batch holds a row twice, but the claim draws without replacement."
-    elif isinstance(claimed, WithReplacement) and _is_unlikely(repeats, expected, level):
+    elif size > 1 and expected >= 1e-6 and _is_unlikely(repeats, expected, level):
         yield (
             f"The rows of a batch are not independent: {repeats:,} pairs were equal, where "
-            f"drawing with replacement gives {expected:,.0f}."
+            f"the claimed sampler gives {expected:,.0f}."
         )
 
 

@@ -14,12 +14,13 @@ from ...base.precision import is_tracing
 from ...base.settings import at_step
 from ...base.trees import PyTree, Sealed
 from ...core.loop import State, initial_state, step_on_rows
-from ...methods.base import Method
+from ...methods.base import Method, declared_recursion
 from ...methods.matrix_gain import apply_matrix
-from ...methods.sgd import SGD, SMALLEST_SHRINK
+from ...methods.sgd import SMALLEST_SHRINK
 from ...problems.base import Problem
 from ...sampling import Batch, draw_rows
 
+AUDITED_OPTIONS = ("momentum", "preconditioner")
 _PATHS = 2
 _MOST_ENUMERATED = 8192
 _MOST_SAMPLED = 512
@@ -72,15 +73,17 @@ def _score(values: jax.Array) -> jax.Array:
     return jnp.mean(values) * len(values) ** 0.5 / jnp.std(values, ddof=1)
 
 
-def _claimed_move(problem: Problem, claim: SGD, x: PyTree, previous: PyTree, batch: Batch) -> Any:
+def _claimed_move(
+    problem: Problem, claim: Method, x: PyTree, previous: PyTree, batch: Batch
+) -> Any:
     """From the update equation, so that the claim's own code is audited too."""
-    problem, batch = problem.for_step(batch)
-    step_size, gradient = at_step(claim.step_size, batch.step), problem.batch_gradient(x, batch)
-    if claim.preconditioner is not None:
-        gradient = apply_matrix(claim.preconditioner, gradient)
+    recursion, (problem, batch) = declared_recursion(problem, claim), problem.for_step(batch)
+    step_size, gradient = at_step(recursion.step_size, batch.step), problem.batch_gradient(x, batch)
+    if "preconditioner" in recursion.options:
+        gradient = apply_matrix(recursion.options["preconditioner"], gradient)
     moved = trees.add_scaled(x, -step_size, gradient)
-    if claim.momentum is not None:
-        momentum = at_step(claim.momentum, batch.step)
+    if "momentum" in recursion.options:
+        momentum = at_step(recursion.options["momentum"], batch.step)
         moved = trees.add_scaled(moved, momentum, trees.subtract(x, previous))
     return _flat(problem.prox(moved, step_size)) - _flat(x)
 
@@ -126,10 +129,10 @@ def _over_draws(
     return jax.lax.map(one, jnp.arange(draws, dtype=jnp.int32), batch_size=together)
 
 
-def _rounding(problem: Problem, claim: SGD, state: State, move_length: jax.Array) -> jax.Array:
+def _rounding(problem: Problem, claim: Method, state: State, move_length: jax.Array) -> jax.Array:
     """How far a true SGD's move can be from the claimed one."""
     eps = float(jnp.finfo(trees.coarsest_dtype(state.parameters)).eps)
-    shrink = at_step(claim.step_size, state.step) * problem.l2
+    shrink = at_step(declared_recursion(problem, claim).step_size, state.step) * problem.l2
     # SGD saves up a ridge shrinkage that rounding would swallow, and applies it later.
     deferred = jnp.where((shrink > 0) & (shrink < SMALLEST_SHRINK * eps), 2 * SMALLEST_SHRINK, 0)
     return eps * ((8 + deferred) * jnp.linalg.norm(_flat(state.parameters)) + 256 * move_length)
@@ -142,7 +145,7 @@ class _Path(NamedTuple):
 
 
 @jax.jit
-def _visit(problem: Problem, method: Method, claim: SGD, path: _Path, stop: Any) -> Any:
+def _visit(problem: Problem, method: Method, claim: Method, path: _Path, stop: Any) -> Any:
     """Follow the path to `stop`, or to just before its first step that is not the claimed one.
 
     From there, take the real step on every draw.
@@ -179,7 +182,7 @@ def _visit(problem: Problem, method: Method, claim: SGD, path: _Path, stop: Any)
 def _compare(
     problem: Problem,
     sampler: Any,
-    claim: SGD,
+    claim: Method,
     state: State,
     previous: PyTree,
     real: jax.Array,
@@ -220,7 +223,13 @@ def _compare(
 
 
 def compare_moves(
-    problem: Problem, method: Method, claim: SGD, start: Sealed, key: Any, at: Any, smoothness: Any
+    problem: Problem,
+    method: Method,
+    claim: Method,
+    start: Sealed,
+    key: Any,
+    at: Any,
+    smoothness: Any,
 ) -> Moves:
     """`Moves` at each step of `at` (columns), on a few real paths (rows)."""
 

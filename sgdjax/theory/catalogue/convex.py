@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from ...methods.variance_reduced import SAGA, SVRG
+from ...base.guarantees import require
 from ..caps import average_cap, distance_cap, variance_reduced_cap
 from ..curves import Bound
-from ..dynamics import Stretch, require
+from ..dynamics import Stretch
 from ..given import Given, theorem
 from .hypotheses import plain_sgd, steady_limit
 
@@ -37,7 +37,7 @@ def distance(given: Given) -> Bound:
 def gap_from_distance(given: Given) -> Bound:
     """δ_k ≤ L·r_k/2, with r_k from `distance` or `variance_reduced`. It needs a smooth f."""
     require(not given.problem.has_l1, "the problem has an l1 penalty")
-    is_reduced = type(given.method) in (SAGA, SVRG)
+    is_reduced = "variance_reduction" in given.recursion.options
     bound = (variance_reduced if is_reduced else distance).prove(given)
     scale, floor = given.smoothness / 2, bound.noise_floor
     return Bound("gap", lambda k: scale * bound(k), None if floor is None else scale * floor)
@@ -61,15 +61,14 @@ def momentum(given: Given) -> Bound:
 
     For convex examples and η ≤ 1/(4L_c). No bound is offered for a constant momentum.
     """
-    given.require_sgd(extras=True)
+    given.require_sgd("momentum")
     given.require_last_iterate()
-    require(given.preconditioner is None, "the method has a preconditioner")
     pace = 1.5 * given.step_size_at(0)
     require(
         pace > 0
         and callable(given.momentum)
         and given.follows(given.momentum, lambda k: k / (k + 3))
-        and given.follows(given.method.step_size, lambda k: 2 * pace / (k + 3)),
+        and given.follows(given.step_size, lambda k: 2 * pace / (k + 3)),
         "this result is for the momentum k/(k+3) with step sizes 2η/(k+3)",
     )
     given.require_cap(1 / (6 * given.batch_smoothness), "1/(6·L_c)")
@@ -96,16 +95,15 @@ def variance_reduced(given: Given) -> Bound:
     For convex losses, one example a step and α ≤ 1/(6L_max). π is 1/m for SAGA, and the refresh
     probability for SVRG.
     """
-    method, problem = given.method, given.problem
-    require(type(method) in (SAGA, SVRG), f"the method is {given.name}, not SAGA or SVRG")
-    given.require_unbiased()
+    given.require_sgd("variance_reduction", l1=True)
+    refresh = given.recursion.options.get("variance_reduction", 0)
+    require(refresh, "the method is not SAGA or SVRG")
     given.require_last_iterate()
     given.require_convex()
-    require(method.sampler.batch_size == 1, "this result is for one example a step")
+    require(given.sampler.batch_size == 1, "this result is for one example a step")
     step_size, convexity = given.fixed_step, given.strong_convexity
     steepest = given.start.constant("max_smoothness")
     given.require_cap(*variance_reduced_cap(given))
-    refresh = 1 / problem.num_examples if type(method) is SAGA else method.probability(problem)
     first = given.start.distance_sq + 8 * step_size**2 * steepest * given.start.gap / refresh
     rate = max(1 - step_size * convexity, 1 - float(refresh) / 2)
     return Bound("distance_sq", lambda k: first * rate**k, 0.0)

@@ -4,9 +4,10 @@ from typing import Any
 
 import numpy as np
 
+from ...base.guarantees import require
 from ...schedules import Decreasing
 from ..caps import descent_cap
-from ..dynamics import ROUNDING, require
+from ..dynamics import ROUNDING
 from ..given import Given
 
 
@@ -25,7 +26,7 @@ def short_fixed_step(given: Given) -> float:
 def harmonic_constants(given: Given) -> tuple[float, float]:
     """The L and γ for which the steps are 2/(2L + kγ), if they are."""
     reason = "the step size is not 2/(2L + kγ); use schedules.decreasing"
-    schedule = given.method.step_size
+    schedule = given.step_size
     first, far = given.step_size_at(0), given.step_size_at(2**30)
     require(0 < far < first, reason)
     smoothness, convexity = 1 / first, (2 / far - 2 / first) / 2**30

@@ -2,9 +2,10 @@
 
 import numpy as np
 
+from ...base.guarantees import require
 from ...base.settings import table
 from ..curves import Bound
-from ..dynamics import ROUNDING, require
+from ..dynamics import ROUNDING
 from ..given import Given, theorem
 from ..noise import second_moment_bound
 from .hypotheses import harmonic_constants
@@ -20,7 +21,7 @@ def nonsmooth(given: Given) -> Bound:
     given.require_convex()
 
     def weights(k: np.ndarray) -> np.ndarray:
-        return table(given.method.step_size, int(k[-1]) + 1, int(k[0]))
+        return table(given.step_size, int(k[-1]) + 1, int(k[0]))
 
     given.require_average(weights, "the mean weighted by step size, Averaged(..., weights=α)")
     require(given.largest_step > 0, "the step size is 0")

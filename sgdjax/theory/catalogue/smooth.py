@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from ...base.guarantees import HypothesesNotMet, require
 from ...core.metrics import RUNNING_GRADIENT
 from ..curves import Bound
-from ..dynamics import HypothesesNotMet, Stretch, require
+from ..dynamics import Stretch
 from ..given import Given, theorem
 from ..noise import Noise, path_variances, variance_bound
 from .hypotheses import harmonic_constants, plain_sgd, short_fixed_step, steady_limit

@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from .model import QuadraticModel
-from .moments import gradient_covariance, operators
+from ...base.trees import Array
+from ...problems.quadratic_model import QuadraticModel
 
 _MOST_DOUBLINGS = 40
 
@@ -14,17 +14,17 @@ class FixedSteps:
     """The recursion of `exact` as a matrix on the second moment's upper triangle."""
 
     def __init__(self, model: QuadraticModel, x0: np.ndarray):
-        using = operators(model, tensor=True)
-        hessian, upper = using.hessian, np.triu_indices(len(using.hessian))
+        hessian = np.pad(model.hessian, (0, 1))
+        upper = np.triu_indices(len(hessian))
         basis = np.zeros((len(upper[0]), *hessian.shape))
         basis[np.arange(len(basis)), *upper] = basis[np.arange(len(basis)), *upper[::-1]] = 1
 
-        def as_matrix(operator: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+        def as_matrix(operator: Callable[[np.ndarray], Array]) -> np.ndarray:
             return np.stack([operator(each)[upper] for each in basis], axis=1)
 
         self._drift = as_matrix(lambda moment: hessian @ moment + moment @ hessian)
         self._overshoot = as_matrix(lambda moment: hessian @ moment @ hessian)
-        self._noise = as_matrix(lambda moment: gradient_covariance(using, moment))
+        self._noise = as_matrix(model.covariance_map(len(basis)))
         self._gap = np.sum(basis * hessian, axis=(1, 2)) / 2
         start = np.append(x0 - model.minimiser, 1)
         self._start = np.outer(start, start)[upper]

@@ -11,6 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ...base.guarantees import require
+from ...base.immutable import Immutable
 from ...base.precision import float64_on_host, is_traced, is_tracing, to_host, working_dtype
 from ...base.settings import at_step, table
 from ...base.tables import Table, Tabular
@@ -18,28 +20,21 @@ from ...core.loop import checked_method, checked_start, is_initialiser, lookup
 from ...core.metrics import checked_steps
 from ...methods.averaged import Weighting
 from ...methods.base import Method
-from ...problems.base import Problem
-from ...problems.rows import is_sparse
-from ..dynamics import Dynamics, require
-from .model import QuadraticModel, exact_model
+from ...problems.base import Problem, exact_model
+from ...problems.quadratic_model import QuadraticModel
+from ..dynamics import Dynamics
 
 MAX_STEPS = 10**8
-MAX_ENTRIES = 2**27
-# Up to this width the examples' fourth moments fit in cache, and replace the pass over the data.
-TENSOR_WIDTH = 32
 # About two seconds of multiplications: what a check may spend without being asked.
 AFFORDABLE_WORK = 4e10
 _STRETCH = 4096
+EXACT_OPTIONS = ("momentum", "preconditioner")
 
 
 class _Operators(NamedTuple):
     hessian: Any
     preconditioner: Any
-    # Either `rows` and `slopes`, or the `tensor` that sums over them once and for all.
-    rows: Any
-    slopes: Any
-    tensor: Any
-    mean_gradient: Any
+    covariance: Any
 
 
 class _Settings(NamedTuple):
@@ -50,57 +45,22 @@ class _Settings(NamedTuple):
     slot: Any
 
 
-def _uses_tensor(length: int, width: int, steps: int) -> bool:
-    return width <= TENSOR_WIDTH and 2 * width**2 <= length and width**2 <= 4 * steps
-
-
 def affordable_steps(problem: Problem) -> int:
-    length, width = problem.num_examples, len(exact_model(problem).hessian) + 1
-    direct = 2 * length * width**2
-    noise = 4 * width**4 if _uses_tensor(length, width, MAX_STEPS) else direct
-    fits = length * width <= MAX_ENTRIES
-    return fits * int(AFFORDABLE_WORK / (noise + 20 * width**3 + 50_000))
+    model = exact_model(problem)
+    width = len(model.hessian) + 1
+    return int(AFFORDABLE_WORK / (model.covariance_work() + 20 * width**3 + 50_000))
 
 
-def operators(model: QuadraticModel, preconditioner: Any = None, *, tensor: bool) -> _Operators:
-    matrix, length = model.host.matrix, model.host.length
-    require(
-        length * model.host.width <= MAX_ENTRIES,
-        f"the data has {length * model.host.width:,} entries when dense, above the limit of "
-        f"{MAX_ENTRIES:,}; use monte_carlo",
-    )
-    matrix = matrix.toarray() if is_sparse(matrix) else matrix
-    rows = np.pad(matrix, ((0, 0), (0, 1))) / length**0.5
-    slopes = np.column_stack([matrix * model.curvatures[:, None], model.slopes])
-    mean_gradient = rows.T @ slopes / length**0.5
-    hessian = np.pad(model.hessian, (0, 1))
+def _operators(model: QuadraticModel, preconditioner: Any, steps: int) -> _Operators:
     if preconditioner is not None:
-        if len(preconditioner) != model.host.width:
+        if len(preconditioner) != len(model.hessian):
             raise ValueError(
-                f"preconditioner has shape {preconditioner.shape}, but x has {model.host.width} "
+                f"preconditioner has shape {preconditioner.shape}, but x has {len(model.hessian)} "
                 "entries; give it one row for each entry, the intercept included."
             )
-        given = preconditioner if is_traced(preconditioner) else to_host(preconditioner)
+        given = preconditioner if is_traced(preconditioner) else to_host(preconditioner).view()
         preconditioner = jnp.pad(jnp.diag(given) if given.ndim == 1 else given, (0, 1))
-    if not tensor:
-        return _Operators(hessian, preconditioner, rows, slopes, None, mean_gradient)
-
-    def squares(block: np.ndarray) -> np.ndarray:
-        return np.einsum("ji,jk->jik", block, block).reshape(len(block), -1)
-
-    blocks = (slice(start, start + 2048) for start in range(0, length, 2048))
-    fourth = sum(squares(rows[block]).T @ squares(slopes[block]) for block in blocks)
-    return _Operators(hessian, preconditioner, None, None, fourth, mean_gradient)
-
-
-def gradient_covariance(using: _Operators, moment: Any) -> Any:
-    """The covariance of one example's gradient, averaged over iterates with this moment."""
-    if using.tensor is not None:
-        second = (using.tensor @ moment.ravel()).reshape(moment.shape)
-    else:
-        slopes_sq = ((using.slopes @ moment) * using.slopes).sum(axis=1)
-        second = (using.rows.T * slopes_sq) @ using.rows
-    return second - using.mean_gradient @ moment @ using.mean_gradient.T
+    return _Operators(np.pad(model.hessian, (0, 1)), preconditioner, model.covariance_map(steps))
 
 
 def _next_moment(using: _Operators, moment: Any, noise: Any, now: _Settings) -> Any:
@@ -133,7 +93,7 @@ def _advance(using: _Operators, moment: Any, records: Any, settings: _Settings, 
     def one(index: Any, carry: Any) -> Any:
         moment, records, variances = carry
         now = jax.tree.map(lambda values: values[index], settings)
-        noise, own = gradient_covariance(using, moment[:width, :width]), moment[reported, reported]
+        noise, own = using.covariance(moment[:width, :width]), moment[reported, reported]
         sums = [jnp.sum(using.hessian * own) / 2, jnp.sum(hessian_sq * own), jnp.trace(own[:-1])]
         records = records.at[now.slot].set(jnp.append(jnp.stack(sums), own[:-1, -1]))
         variances = variances.at[index].set(jnp.trace(noise))
@@ -146,7 +106,7 @@ _advance_compiled = jax.jit(_advance)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Exact(Tabular):
+class Exact(Immutable, Tabular):
     """True expectations at each of `steps`, from `exact`.
 
     `mean` knows "objective", "gap", "grad_norm_sq", "distance_sq", "variance" (that of one
@@ -196,7 +156,7 @@ def _settings(dynamics: Dynamics, at: np.ndarray, stop: int, traced: bool) -> _S
     weighting, rates = dynamics.weighting, None
     if weighting is not None:
         rates = _traced_rates(weighting, stop) if traced else weighting.rates(stop)
-    step_sizes, slots = values(dynamics.method.step_size), np.searchsorted(at, np.arange(stop))
+    step_sizes, slots = values(dynamics.step_size), np.searchsorted(at, np.arange(stop))
     return _Settings(step_sizes, dynamics.factors(stop), values(dynamics.momentum), rates, slots)
 
 
@@ -217,15 +177,14 @@ def _in_stretches(using: _Operators, moment: Any, records: Any, settings: _Setti
 def _expectations(problem: Problem, method: Method, x0: Any, at: np.ndarray, traced: bool) -> Any:
     model, stop = exact_model(problem), int(at[-1]) + 1
     dynamics = Dynamics(problem, method, stop)
-    dynamics.require_sgd(extras=True)
+    dynamics.require_sgd(*EXACT_OPTIONS)
     require(stop <= MAX_STEPS + 1, f"steps={stop - 1:,} is above the limit of {MAX_STEPS:,}")
-    tensor = _uses_tensor(model.host.length, model.host.width + 1, stop)
-    using = operators(model, dynamics.preconditioner, tensor=tensor)
+    using = _operators(model, dynamics.preconditioner, stop)
     settings = _settings(dynamics, at, stop, traced)
     copies = 1 + (settings.momentum is not None) + (settings.rate is not None)
     xp: Any = jnp if traced else np
     start = xp.tile(xp.append(_start(problem, model, x0), 1.0), copies)
-    moment, records = xp.outer(start, start), np.zeros((len(at), 3 + model.host.width))
+    moment, records = xp.outer(start, start), np.zeros((len(at), 3 + len(model.hessian)))
     if traced:
         settings = jax.tree.map(jnp.asarray, settings)
         _, records, variances = _advance(using, moment, jnp.asarray(records), settings, stop)

@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ...base.guarantees import HypothesesNotMet, require
 from ...base.precision import notes
 from ...core.loop import checked_method
 from ...methods.base import Method
 from ...methods.sgd import SGD
-from ...problems.base import Problem
-from ...problems.constants import constants
+from ...problems.base import Problem, constants, exact_model
+from ...problems.quadratic_model import QuadraticModel
 from ...sampling import Sampler
-from ..dynamics import Dynamics, HypothesesNotMet, require
-from .model import QuadraticModel, exact_model, is_least_squares
+from ..dynamics import Dynamics
 
 
 def _scales(model: QuadraticModel) -> np.ndarray:
@@ -123,7 +123,7 @@ class Instability(NamedTuple):
 
 def instability(problem: Problem, method: Method, steps: int) -> Instability | None:
     """Whether a run of plain SGD on least squares takes steps above the stable one."""
-    if not is_least_squares(problem) or not steps:
+    if not problem.is_quadratic or not steps:
         return None
     dynamics = Dynamics(problem, method, steps)
     try:

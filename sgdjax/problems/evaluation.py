@@ -1,0 +1,111 @@
+"""Any problem in float64: by its linear model if it declares one, and otherwise through JAX."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.flatten_util import ravel_pytree
+
+from ..base import trees
+from ..base.precision import float64_on_host, in_float64, to_host
+from ..base.trees import PyTree
+from ..sampling import Examples
+from .base import Problem, assembled, linear_model
+from .facts import Optimum
+
+_WORKING_FLOATS = 2**22
+
+
+class Point(NamedTuple):
+    """A start as a vector, with f and its gradient there."""
+
+    x: np.ndarray
+    value: float
+    gradient: np.ndarray
+
+
+@contextlib.contextmanager
+def _widened(problem: Problem, x0: PyTree | None) -> Iterator[tuple[Problem, PyTree, object]]:
+    """The problem as a run from `x0` sees it, with that run's parameters and context."""
+    with float64_on_host():
+        problem = jax.device_put(in_float64(problem))
+        x, context = problem.begin(in_float64(x0), jax.random.key(0))
+        yield problem.for_run(context), x, context
+
+
+@jax.jit
+def _value_and_gradient(problem: Problem, x: PyTree) -> tuple[jax.Array, jax.Array]:
+    return problem.value(x), ravel_pytree(problem.gradient(x))[0]
+
+
+def point_at(problem: Problem, x0: PyTree | None) -> Point:
+    if (host := linear_model(problem)) is None:
+        with _widened(problem, x0) as (problem, x, _):
+            value, gradient = _value_and_gradient(problem, x)
+            return Point(trees.flat_on_host(x), float(value), np.asarray(gradient))
+    with float64_on_host():
+        problem.begin(x0, jax.random.key(0))
+    x = np.zeros(host.shape) if x0 is None else to_host(x0).astype(float)
+    return Point(x.ravel(), host.value(x), host.gradient(x).ravel())
+
+
+@jax.jit
+def gradient_variance(problem: Problem, x: PyTree, rows: jax.Array, key: jax.Array) -> jax.Array:
+    """The mean over `rows` of |∇f_j(x) - ∇f(x)|²."""
+    mean = ravel_pytree(problem.loss_gradient_on(x, None))[0]
+
+    def deviation(row: jax.Array) -> jax.Array:
+        own = problem.loss_gradient_on(x, Examples(row[None], 1, jax.random.fold_in(key, row)))
+        return jnp.sum((ravel_pytree(own)[0] - mean) ** 2)
+
+    together = min(max(_WORKING_FLOATS // len(mean), 1), len(rows))
+    return jnp.mean(jax.lax.map(deviation, rows, batch_size=together))
+
+
+def variance_at(problem: Problem, x0: PyTree | None) -> float:
+    """V(x0), from every row."""
+    if (host := linear_model(problem)) is not None:
+        return host.variance(point_at(problem, x0).x.reshape(host.shape))
+    with _widened(problem, x0) as (problem, x, _):
+        rows = jnp.arange(problem.num_examples)
+        return float(gradient_variance(problem, x, rows, jax.random.key(0)))
+
+
+@jax.jit
+def _lowest_example(problem: Problem, x: PyTree) -> jax.Array:
+    rows = jnp.arange(problem.num_examples)[:, None]
+    losses = jax.lax.map(
+        lambda row: problem.loss_on(x, Examples(row, 1, None)),
+        rows,
+        batch_size=min(len(rows), 1024),
+    )
+    return losses.min() + problem.penalty(x)
+
+
+def lowest_example(problem: Problem, x0: PyTree | None) -> float:
+    with _widened(problem, x0) as (problem, x, _):
+        return float(_lowest_example(problem, x))
+
+
+def certified(problem: Problem, x0: PyTree, convexity: float, *, search: bool) -> Optimum:
+    """`x0`, or the end of a search from it, with the certificate |∇f|²/2γ."""
+    with _widened(problem, x0) as (problem, x, context):
+        flat, unravel = ravel_pytree(x)
+
+        def evaluate(flat: Any) -> tuple[float, np.ndarray]:
+            value, gradient = _value_and_gradient(problem, unravel(flat))
+            return float(value), np.asarray(gradient)
+
+        if search:
+            from scipy.optimize import minimize
+
+            options = {"ftol": 0, "gtol": 1e-14, "maxiter": 5000, "maxcor": 30}
+            flat = minimize(evaluate, flat, jac=True, method="L-BFGS-B", options=options).x
+        value, gradient = evaluate(flat)
+        x = trees.snapshot(in_float64(assembled(unravel(flat), context)))
+    # A stated minimiser is taken on trust, unless strong convexity lets us measure it.
+    is_measurable = convexity and not problem.has_l1
+    return Optimum(x, value, float(gradient @ gradient) / (2 * convexity) if is_measurable else 0.0)
