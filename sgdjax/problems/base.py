@@ -1,7 +1,7 @@
 """What every problem offers to methods and to the loop."""
 
-import inspect
 import abc
+import inspect
 from typing import Any
 
 import equinox as eqx
