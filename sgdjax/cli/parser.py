@@ -42,6 +42,10 @@ def _column(text: str) -> str | int:
     return int(text) if re.fullmatch(r"-?[0-9]+", text.strip()) else text.removeprefix("name:")
 
 
+def _separator(text: str) -> str:
+    return {"tab": "\t", r"\t": "\t", "space": " "}.get(text, text)
+
+
 def _listed(parse: Callable[[str], object]) -> Callable[[str], list[object]]:
     def listed(text: str) -> list[object]:
         cells = next(csv.reader([text], skipinitialspace=True), [])
@@ -84,6 +88,8 @@ def _add_data(parser: argparse.ArgumentParser) -> None:
     add("--drop-missing", action="store_true", help="drop the rows with a missing value")
     add("--header", action=either, help="whether a table's first row names its columns")
     add("--decimal", choices=(".", ","), metavar="MARK", help="a table's decimal mark, . or ,")
+    add("--separator", type=_separator, metavar="MARK", help="between cells: ';', tab or space")
+    add("--skip-rows", type=_index, metavar="N", help="lines above the table and its header")
 
 
 def _add_problem(parser: argparse.ArgumentParser) -> None:

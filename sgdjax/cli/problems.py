@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import warnings
 from typing import Any
 
 import jax
@@ -26,6 +27,7 @@ LOSSES: dict[str, type[Linear]] = {
     "squared-hinge": learners.SquaredHinge,
     "perceptron": learners.Perceptron,
 }
+_READING = ("target", "columns", "drop_missing", "header", "decimal", "separator", "skip_rows")
 _MOST_CLASSES = 10
 _UNEVEN_SCALES = 100
 CONSTANTS = {
@@ -139,10 +141,10 @@ def _on_test(test: Linear, x: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 def load_task(options: argparse.Namespace) -> Task:
     standardize = options.file in NAMES if options.standardize is None else options.standardize
-    reading = {name: vars(options)[name] for name in ("drop_missing", "header", "decimal")}
-    reading |= {"target": options.target, "columns": options.columns}
-    data = load_data(options.file, standardize=standardize, **reading)
-    loss, notes = options.loss, []
+    reading = {name: vars(options)[name] for name in _READING}
+    with warnings.catch_warnings(record=True, action="always", category=UserWarning) as doubts:
+        data = load_data(options.file, standardize=standardize, **reading)
+    loss, notes = options.loss, [str(doubt.message) for doubt in doubts]
     if loss is None:
         if len(np.unique(data.targets)) == 1:
             raise ValueError(

@@ -2,7 +2,9 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Mapping
+
+from ..base.errors import named
 
 # "None" and "-" are left out, because they are often real categories.
 MISSING = frozenset(
@@ -48,23 +50,25 @@ def looks_numeric(cell: str) -> bool:
     return any(pattern.fullmatch(cell) for pattern in (_GRAMMARS["."], _GRAMMARS[","], _QUANTITY))
 
 
-def decimal_mark(cells: Iterable[str]) -> str | None:
-    """The mark that more cells can only be read with. "1,234" supports neither."""
-    balance = sum(
-        (parse_number(cell, ".") is not None) - (parse_number(cell, ",") is not None)
-        for cell in cells
-    )
-    return "." if balance > 0 else "," if balance < 0 else None
-
-
-def depends_on_mark(cell: str) -> bool:
-    with_point, with_comma = parse_number(cell, "."), parse_number(cell, ",")
-    return with_point is not None and with_comma is not None and with_point != with_comma
+def decimal_mark(cells: Mapping[str, int], separator: str, origin: str) -> str | None:
+    """The mark that more cells, given with their lines, need. "1,234" supports neither."""
+    readings = {cell: (parse_number(cell, "."), parse_number(cell, ",")) for cell in cells}
+    if balance := sum((comma is None) - (point is None) for point, comma in readings.values()):
+        return "." if balance > 0 else ","
+    for cell, both in readings.items():
+        # Semicolons come from places where a point may group thousands.
+        if None not in both and both[0] != both[1] and ("," in cell or separator == ";"):
+            raise ValueError(
+                f"{origin}, line {cells[cell]}: {cell!r} could have decimals or thousands; "
+                f"say which mark starts the decimals with {named('decimal')}."
+            )
+    return None
 
 
 def name_key(name: str) -> str:
     """A column name without the letter case and spacing that differ from file to file."""
-    return " ".join(unicodedata.normalize("NFKC", name).replace("_", " ").split()).casefold()
+    words = unicodedata.normalize("NFKC", name).replace("_", " ").split()
+    return " ".join(words).casefold().lstrip("# ") or name
 
 
 def category_key(cell: str) -> str:

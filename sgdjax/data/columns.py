@@ -5,6 +5,7 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 import pandas as pd
+from pandas.api.types import is_hashable
 
 from ..base.errors import named
 from .cells import MISSING, category_key, looks_numeric, parse_number
@@ -25,21 +26,16 @@ def read_column(table: RawTable, position: int, expected: Expected) -> Values:
     if isinstance(series.dtype, pd.CategoricalDtype) and expected != "numbers":
         codes, cells = _distinct_cells(series)
         return _categories(codes, _respelled(codes, cells, known) if known else cells)
-    if series.dtype.kind in "Mmc":
+    if series.dtype.kind in "Mmc" or (series.dtype == object and not all(map(is_hashable, series))):
         raise ValueError(
-            f"{table.origin}: column {name!r} holds {series.dtype} values; convert it to real "
-            "numbers, or leave it out with columns=[...]."
+            f"{table.origin}: column {name!r} holds "
+            f"{'collections' if series.dtype == object else series.dtype}; convert it to columns "
+            f"of real numbers, or leave it out with {named('columns', ...)}."
         )
     if series.dtype.kind in "biuf" and not known:
         numbers = series.to_numpy(dtype=np.float64, na_value=np.nan)
     else:
-        try:
-            codes, cells = _distinct_cells(series)
-        except TypeError as error:
-            raise ValueError(
-                f"{table.origin}: column {name!r} holds collections ({error}); give each of "
-                "their items a column."
-            ) from None
+        codes, cells = _distinct_cells(series)
         if known or (expected is None and not _mostly_numbers(codes, cells)):
             return _categories(codes, _respelled(codes, cells, known))
         numbers = _numbers(codes, cells, table, name)

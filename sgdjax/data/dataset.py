@@ -1,10 +1,13 @@
-"""What `load_data` returns, and what it remembers so that a test file can match."""
+"""What the readers share: the options for a table, the result, and the rule for missing values."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal, overload
+from functools import reduce
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
+
+from ..base.errors import named
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_matrix
@@ -13,22 +16,33 @@ if TYPE_CHECKING:
 MAX_ENTRIES = 500_000_000
 
 
-@dataclass(frozen=True)
-class Column:
+class Given(NamedTuple):
+    """What the user said about a table. Only what is None is guessed."""
+
+    separator: str | None
+    skip_rows: int | None
+    header: bool | None
+    decimal: str | None
+
+
+class Column(NamedTuple):
     """A column of a table: numeric, or one feature for each of its categories."""
 
     name: str
-    categories: tuple[str, ...] | None = None
+    categories: tuple[str, ...] = ()
+
+    @property
+    def features(self) -> list[str]:
+        return [f"{self.name}={category}" for category in self.categories] or [self.name]
 
 
-@dataclass(frozen=True, eq=False)
-class Scaling:
+class Scaling(NamedTuple):
     mean: np.ndarray
+    remainder: np.ndarray  # What float64 loses of the mean of a column far from zero.
     deviation: np.ndarray
 
 
-@dataclass(frozen=True, eq=False)
-class Preparation:
+class Preparation(NamedTuple):
     """How a source became features, which `like=` repeats on another source."""
 
     kind: Literal["array", "LIBSVM file", "table"] = "array"
@@ -57,12 +71,9 @@ class Dataset:
 
     def __repr__(self) -> str:
         rows, width = self.features.shape
-        notes = [f"{rows:,} rows", f"{width:,} features"]
-        if hasattr(self.features, "nnz"):
-            notes.append(f"{self.features.nnz:,} non-zeros")
-        if self._preparation.scaling is not None:
-            notes.append("standardized")
-        return f"Dataset({', '.join(notes)})"
+        stored = f", {self.features.nnz:,} non-zeros" if hasattr(self.features, "nnz") else ""
+        scaled = ", standardized" if self._preparation.scaling else ""
+        return f"Dataset({rows:,} rows, {width:,} features{stored}{scaled})"
 
 
 class NumberedNames(Sequence[str]):
@@ -74,11 +85,7 @@ class NumberedNames(Sequence[str]):
     def __len__(self) -> int:
         return len(self._numbers)
 
-    @overload
-    def __getitem__(self, position: int) -> str: ...
-    @overload
-    def __getitem__(self, position: slice) -> Sequence[str]: ...
-    def __getitem__(self, position: int | slice) -> str | Sequence[str]:
+    def __getitem__(self, position: int | slice) -> Any:
         if isinstance(position, slice):
             return NumberedNames(self._numbers[position])
         return f"x{self._numbers[position]}"
@@ -86,11 +93,28 @@ class NumberedNames(Sequence[str]):
     def __eq__(self, other: object) -> bool:
         if isinstance(other, NumberedNames):
             return self._numbers == other._numbers
-        if isinstance(other, list | tuple):
-            return len(self) == len(other) and list(self) == list(other)
-        return NotImplemented
+        return isinstance(other, list | tuple) and len(self) == len(other) and [*self] == [*other]
 
     def __repr__(self) -> str:
         if len(self) <= 6:
             return repr(list(self))
         return f"[{self[0]!r}, {self[1]!r}, ..., {self[-1]!r}]"
+
+
+def complete_rows(
+    gaps: Mapping[str, np.ndarray], drop: bool, origin: str, place: Callable[[int], str]
+) -> np.ndarray | slice:
+    """An index of the rows to keep, given for each column the rows where it is missing."""
+    counts = [f"{gap.sum():,} in {name!r}" for name, gap in gaps.items() if gap.any()]
+    if not counts:
+        return slice(None)
+    incomplete = reduce(np.logical_or, gaps.values())
+    if drop and not incomplete.all():
+        return ~incomplete
+    where = "every row" if incomplete.all() else f"{incomplete.sum():,} of {len(incomplete):,} rows"
+    listing = ", ".join(counts[:8]) + (", ..." if len(counts) > 8 else "")
+    raise ValueError(
+        f"{origin} has missing values in {where} ({listing}), the first in "
+        f"{place(int(incomplete.argmax()))}; fill them in, leave those columns out, or pass "
+        f"{named('drop_missing', True)} to drop those rows."
+    )

@@ -9,10 +9,9 @@ import numpy as np
 import pandas as pd
 
 from ..base.errors import named
-from .cells import name_key
+from .cells import looks_numeric, name_key
 from .columns import Expected, Values, read_column
-from .dataset import MAX_ENTRIES, Column, Dataset, Preparation
-from .missing import complete_rows
+from .dataset import MAX_ENTRIES, Column, Dataset, Preparation, complete_rows
 from .table import RawTable
 
 # Above this many categories, a column that differs in most rows is taken for an identifier.
@@ -45,18 +44,14 @@ def encode(
 
     if like is None:
         described = tuple(map(_describe, [table.names[at] for at in positions], values))
-        preparation = Preparation(
-            "table", columns=described, target=table.names[target_at], header=tuple(table.names)
-        )
-        _refuse_identifiers(described, len(labels), table.origin)
+        preparation = Preparation("table", 1, described, table.names[target_at], tuple(table.names))
         for at, column in zip(positions, described, strict=True):
-            if not isinstance(table.columns[at].dtype, pd.CategoricalDtype):
-                _warn_of_suspect(column, len(labels), table.origin)
+            _question(column, len(labels), table.origin, table.columns[at].dtype == "category")
     else:
         preparation = like._preparation
-    features = _assemble(preparation.columns, values, table.origin)
+    names = tuple(name for column in preparation.columns for name in column.features)
+    features = _assemble(preparation.columns, values, len(names), table.origin)
     targets = np.array(labels, dtype=np.float64 if isinstance(labels, np.ndarray) else str)
-    names = tuple(name for column in preparation.columns for name in _feature_names(column))
     return Dataset(features, targets, names, preparation)
 
 
@@ -79,15 +74,11 @@ def _select(
             found = [at for at in close if table.names[at] == wanted] or close
         else:
             found = [wanted % count] if -count <= wanted < count else []
-        if not found:
+        if len(found) != 1:
+            has = f"{len(found)} columns of that name" if found else "no such column"
             raise ValueError(
-                f"{asked}, but {table.origin} has no such column; its {count:,} "
-                f"columns, counted from 0, are {listing}."
-            )
-        if len(found) > 1:
-            raise ValueError(
-                f"{asked}, but {table.origin} has {len(found)} columns of that "
-                "name; give each column its own."
+                f"{asked}, but {table.origin} has {has}; its {count:,} columns, counted from 0, "
+                f"are {listing}."
             )
         return found[0]
 
@@ -117,8 +108,7 @@ def _select(
             f"the target {table.names[target_at]!r} is also a feature; take it out of "
             f"{named('columns')}, or choose another {named('target')}."
         )
-    uses = Counter(table.names[at] for at in [*positions, target_at])
-    name, times = uses.most_common(1)[0]
+    [(name, times)] = Counter(table.names[at] for at in [*positions, target_at]).most_common(1)
     if times > 1:
         raise ValueError(
             f"{table.origin}: the column {name!r} occurs {times} times; give each column its own "
@@ -143,51 +133,38 @@ def _describe(name: str, values: Values) -> Column:
     return Column(name, tuple(values.categories[np.unique(values.codes)].tolist()))
 
 
-def _feature_names(column: Column) -> list[str]:
-    if column.categories is None:
-        return [column.name]
-    return [f"{column.name}={category}" for category in column.categories]
-
-
-def _width(column: Column) -> int:
-    return len(column.categories) if column.categories else 1
-
-
-def _refuse_identifiers(columns: Sequence[Column], rows: int, origin: str) -> None:
-    for column in columns:
-        if _width(column) > max(IDENTIFIER_CATEGORIES, rows // 2):
-            raise ValueError(
-                f"{origin}: column {column.name!r} has {_width(column):,} different texts in "
-                f"{rows:,} rows, like an identifier, and each would become a feature; "
-                f"list the other columns in {named('columns', ...)}."
-            )
-
-
-def _warn_of_suspect(column: Column, rows: int, origin: str) -> None:
-    if _width(column) <= SUSPECT_CATEGORIES:
-        return
-    if all(map(_DATE.match, column.categories or ())):
-        kind, remedy = "dates or times", "turn it into numbers"
-    elif _width(column) > rows // 2:
-        kind, remedy = "texts, like an identifier", "make it a 'category' column"
+def _question(column: Column, rows: int, origin: str, is_declared: bool) -> None:
+    """Refuse or warn of texts that are hardly meant as categories."""
+    texts, count = column.categories, len(column.categories)
+    told = f"{origin}: column {column.name!r} holds {count:,} different"
+    way_out = f"and each becomes a feature; leave it out with {named('columns', ...)}"
+    if count > max(IDENTIFIER_CATEGORIES, rows // 2):
+        raise ValueError(f"{told} texts in {rows:,} rows, like an identifier, {way_out}.")
+    if count > SUSPECT_CATEGORIES and all(map(_DATE.match, texts)):
+        doubt = "dates or times"
+    elif count > max(SUSPECT_CATEGORIES, rows // 2):
+        doubt = "texts, like an identifier"
+    elif numbers := [text for text in texts if all(map(looks_numeric, text.split()))]:
+        doubt = f"texts, among them numbers such as {numbers[0]!r}"
+    elif len(set(map(str.casefold, texts))) < count:
+        doubt = "texts, some of them short codes that differ only in case"
     else:
         return
-    warnings.warn(
-        f"{origin}: column {column.name!r} holds {_width(column):,} different {kind}, and each "
-        f"becomes a feature; leave it out with {named('columns', ...)}, or {remedy} in a "
-        "DataFrame.",
-        stacklevel=4,
-    )
+    if not is_declared:
+        remedy = "correct it, or make it a 'category' column of a DataFrame"
+        warnings.warn(f"{told} {doubt}, {way_out}, {remedy}.", stacklevel=4)
 
 
-def _assemble(columns: Sequence[Column], values: Sequence[Values], origin: str) -> np.ndarray:
-    rows, width = len(values[0]), sum(map(_width, columns))
+def _assemble(
+    columns: Sequence[Column], values: list[Values], width: int, origin: str
+) -> np.ndarray:
+    rows = len(values[0])
     if rows * (width - len(columns)) > MAX_ENTRIES:
-        widest = max(columns, key=_width)
+        widest = max(columns, key=lambda column: len(column.categories))
         raise ValueError(
             f"{origin}: one-hot encoding would make {rows:,} x {width:,} features, over the limit "
-            f"of {MAX_ENTRIES:,} added entries; column {widest.name!r} has {_width(widest):,} "
-            f"categories, so merge them or leave it out with {named('columns', ...)}."
+            f"of {MAX_ENTRIES:,} added entries; merge some categories of {widest.name!r}, "
+            f"or leave it out with {named('columns', ...)}."
         )
     features = np.zeros((rows, width))
     start = 0
@@ -198,5 +175,5 @@ def _assemble(columns: Sequence[Column], values: Sequence[Values], origin: str) 
             codes = cells.set_categories(column.categories).codes.astype(np.intp)
             seen = np.flatnonzero(codes >= 0)  # A category unseen in training sets no feature.
             features[seen, start + codes[seen]] = 1
-        start += _width(column)
+        start += len(column.categories) or 1
     return features

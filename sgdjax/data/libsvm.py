@@ -10,19 +10,14 @@ from pathlib import Path
 import numpy as np
 from scipy import sparse
 
-from .dataset import Dataset, NumberedNames, Preparation
+from .dataset import Dataset, NumberedNames, Preparation, complete_rows
 from .files import open_text, origin_of
-from .missing import complete_rows
 from .scaling import check_room_to_centre
 
 MAX_INDEX = 2**31 - 2  # The width then fits an int32 whether indices start at 0 or 1.
 BLOCK_CHARACTERS = 1 << 22
 
-_LABEL_AND_PAIR = re.compile(r"\s*[^\s:#]+\s+(qid|-?\d+):[^\s:]+(\s|$)")
-
-
-def looks_like_libsvm(lines: list[str]) -> bool:
-    return any(map(_LABEL_AND_PAIR.match, lines))
+LABEL_AND_PAIR = re.compile(r"\s*[^\s:#]+\s+(qid|-?\d+):[^\s:]+(\s|$)")
 
 
 def read_libsvm(path: Path, like: Dataset | None, drop_missing: bool, centred: bool) -> Dataset:
@@ -54,17 +49,11 @@ def read_libsvm(path: Path, like: Dataset | None, drop_missing: bool, centred: b
 
 
 def _gaps(features: sparse.csr_matrix, names: NumberedNames) -> dict[str, np.ndarray]:
-    """The rows where each feature is NaN. After a few features the rest share one entry."""
+    """The rows where a feature is NaN, under the names of the first few such features."""
     entries = np.flatnonzero(np.isnan(features.data))
     rows = np.searchsorted(features.indptr, entries, side="right") - 1
-    columns = features.indices[entries]
-    named = np.unique(columns)[:6]
-    groups = {names[int(column)]: columns == column for column in named}
-    groups["the other features"] = ~np.isin(columns, named)
-    return {
-        name: np.bincount(rows[group], minlength=features.shape[0]) > 0
-        for name, group in groups.items()
-    }
+    name = " or ".join(names[at] for at in np.unique(features.indices[entries])[:6].tolist())
+    return {name: np.bincount(rows, minlength=features.shape[0]) > 0}
 
 
 def _line_of(row: int, path: Path) -> str:
@@ -119,6 +108,8 @@ def _parse(lines: list[str], first_line: int, path: Path) -> tuple[sparse.csr_ma
 def _fault(line: str) -> str | None:
     """What is wrong with a line, since scikit-learn names neither the line nor the value."""
     words = re.findall(r"\S+", line.partition("#")[0], re.ASCII)
+    if words and re.fullmatch(r"\d+(,\d+)+|\d+:.*", words[0]):
+        return f"{words[0][:40]!r} is several labels or none; give each line one, as in 1 3:0.5"
     if words and not _is_number(words[0]):
         return f"the label {words[0][:40]!r} is not a finite number; start the line with one"
     previous = -1

@@ -3,17 +3,20 @@
 import os
 import re
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from numbers import Integral
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
+import numpy as np
+
 from ..base.errors import named
+from ..base.settings import count
 from . import builtin
-from .dataset import Dataset
-from .files import first_lines, format_suffix, origin_of
-from .libsvm import looks_like_libsvm, read_libsvm
+from .dataset import Dataset, Given
+from .files import OPENERS, first_lines, origin_of
+from .libsvm import LABEL_AND_PAIR, read_libsvm
 from .npz import read_npz
 from .scaling import standardized
 
@@ -26,7 +29,7 @@ _FORMATS = {
     "LIBSVM file": ("LIBSVM file", ()),
     "NumPy archive": ("array", ("target", "columns")),
     "DataFrame": ("table", ("target", "columns", "decimal")),
-    "table": ("table", ("target", "columns", "decimal", "header")),
+    "table": ("table", ("target", "columns", "decimal", "header", "separator", "skip_rows")),
 }
 
 
@@ -40,6 +43,8 @@ def load_data(
     drop_missing: bool = False,
     header: bool | None = None,
     decimal: Literal[".", ","] | None = None,
+    separator: str | None = None,
+    skip_rows: int | None = None,
 ) -> Dataset:
     """Load examples as float64 features and their targets.
 
@@ -54,8 +59,10 @@ def load_data(
         standardize: Give every feature mean 0 and population standard deviation 1. A constant
             feature becomes 0.
         drop_missing: Drop the rows with a missing target or feature instead of refusing them.
-        header: Whether a table's first row names its columns, where the file leaves it unclear.
-        decimal: A table's decimal mark, where the file leaves it unclear.
+        header: Whether a table's first row names its columns. Guessed by default, as are:
+        decimal: A table's decimal mark.
+        separator: The character between a table's cells; " " is any run of spaces and tabs.
+        skip_rows: The number of lines above a table and its header, blank ones included.
 
     Raises:
         FileNotFoundError: `source` is neither a file nor a built-in name.
@@ -65,20 +72,20 @@ def load_data(
         >>> load_data("iris", standardize=True)
         Dataset(150 rows, 4 features, standardized)
     """
-    columns = _checked_columns(columns)
-    _check_options(target, like, standardize, header, decimal)
-    source, form = _identify(source, expects_table=target is not None)
-    _check_fit(form, like, target=target, columns=columns, header=header, decimal=decimal)
+    columns = list(columns) if np.iterable(columns) and not isinstance(columns, str) else columns
+    skip_rows = None if skip_rows is None else count("skip_rows", skip_rows, minimum=0)
+    given = Given(" " if separator == r"\s+" else separator, skip_rows, header, decimal)
+    _check_options(target, columns, like, standardize, given)
+    source, form = _identify(source, target is not None, separator is not None)
+    _check_fit(form, like, target=target, columns=columns, **given._asdict())
     scaling = None if like is None else like._preparation.scaling
 
     if form == "built-in data set":
         dataset = builtin.read_builtin(str(source))
     elif form == "LIBSVM file":
-        dataset = read_libsvm(
-            Path(source), like, drop_missing, centred=standardize or bool(scaling)
-        )
+        dataset = read_libsvm(source, like, drop_missing, centred=standardize or bool(scaling))
     elif form == "NumPy archive":
-        dataset = read_npz(Path(source), target, columns, like, drop_missing)
+        dataset = read_npz(source, target, columns, like, drop_missing)
     else:
         from . import encoding, table
 
@@ -87,10 +94,16 @@ def load_data(
             cells = table.from_frame(source, asked, decimal)
         else:
             names = [name for name in asked if isinstance(name, str)]
-            cells = table.from_file(Path(source), names, header, decimal, like)
+            cells = table.from_file(source, names, given, like)
         dataset = encoding.encode(cells, target, columns, like, drop_missing)
 
     if like is None:
+        labels = dataset.targets
+        if labels.dtype.kind == "U" and len(np.unique(labels)) == len(labels) > 3:
+            raise ValueError(
+                f"every target is a different text, such as {str(labels[0])[:40]!r}; choose "
+                f"another {named('target')}, or split the cells with {named('separator')}."
+            )
         return standardized(dataset, None) if standardize else dataset
     if dataset.features.shape[1] != like.features.shape[1]:
         raise ValueError(
@@ -106,26 +119,21 @@ def _is_column(value: object) -> bool:
     return isinstance(value, str | Integral) and not isinstance(value, bool)
 
 
-def _checked_columns(columns: object) -> list[str | int] | None:
-    if columns is None:
-        return None
-    listed = list(columns) if isinstance(columns, Iterable) and not isinstance(columns, str) else []
-    if not listed or not all(map(_is_column, listed)):
-        raise ValueError(f"columns={columns!r} must be a list of names or positions, like ['age'].")
-    return listed
-
-
 def _check_options(
-    target: object, like: object, standardize: bool, header: object, decimal: object
+    target: object, columns: object, like: Any, standardize: bool, given: Given
 ) -> None:
-    if target is not None and not _is_column(target):
-        raise ValueError(f"target={target!r:.60} must be one column's name or position.")
-    if header is not None and not isinstance(header, bool):
-        raise ValueError(f"header={header!r} must be True, False or None; a title needs no option.")
-    if decimal not in (None, ".", ","):
-        raise ValueError(f"decimal={decimal!r} must be '.', ',' or None.")
-    if like is not None and not isinstance(like, Dataset):
-        raise ValueError(f"like={like!r:.60} must be what load_data returned for the training set.")
+    separator, _, header, decimal = given
+    are_columns = isinstance(columns, list) and columns and all(map(_is_column, columns))
+    for name, value, is_valid, wanted in (
+        ("target", target, _is_column(target), "one column's name or position"),
+        ("columns", columns, are_columns, "a list of names or positions, like ['age']"),
+        ("like", like, isinstance(like, Dataset), "what load_data returned for the training set"),
+        ("header", header, isinstance(header, bool), "True or False; skip_rows= skips a title"),
+        ("decimal", decimal, decimal in (".", ","), "'.' or ','"),
+        ("separator", separator, isinstance(separator, str) and len(separator) == 1, "a character"),
+    ):
+        if value is not None and not is_valid:
+            raise ValueError(f"{named(name, f'{value!r:.60}')} must be {wanted}.")
     if like is not None and standardize and like._preparation.scaling is None:
         raise ValueError(
             "standardize=True, but the data in like= is not standardized; "
@@ -146,7 +154,7 @@ def _check_fit(form: str, like: Dataset | None, **options: object) -> None:
         )
 
 
-def _identify(source: Any, expects_table: bool) -> tuple[Any, str]:
+def _identify(source: Any, expects_table: bool, is_table: bool) -> tuple[Any, str]:
     """The source, as a Path if it is a file, and its key in `_FORMATS`."""
     # Whoever holds a DataFrame has imported pandas already.
     if "pandas" in sys.modules and isinstance(source, sys.modules["pandas"].DataFrame):
@@ -165,19 +173,15 @@ def _identify(source: Any, expects_table: bool) -> tuple[Any, str]:
             f"one of {', '.join(builtin.NAMES)}."
         )
     if not path.is_file():
-        what = "a directory" if path.is_dir() else "not a regular file"
-        raise ValueError(f"{origin_of(source)} is {what}; pass the path of a data file.")
-    if path.stat().st_size == 0:
-        raise ValueError(f"{origin_of(source)} is empty; pass a file with data.")
+        raise ValueError(f"{origin_of(source)} is a directory or a pipe; pass a regular file.")
 
-    suffix = format_suffix(path)
+    suffix = (path.with_suffix("") if path.suffix.lower() in OPENERS else path).suffix.lower()
     if suffix == ".npz":
         return path, "NumPy archive"
-    if suffix in (".csv", ".tsv"):
+    if is_table or suffix in (".csv", ".tsv"):
         return path, "table"
     lines = first_lines(path)
-    if looks_like_libsvm(lines):
-        return path, "LIBSVM file"
     # LIBSVM rows without features are bare labels, and a test file may hold nothing else.
     has_cells = any(re.search(r"\S[\s,;|]+\S", line.partition("#")[0]) for line in lines)
-    return path, "table" if expects_table or has_cells else "LIBSVM file"
+    is_table = (expects_table or has_cells) and not any(map(LABEL_AND_PAIR.match, lines))
+    return path, "table" if is_table else "LIBSVM file"

@@ -8,9 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from ..base.errors import named
-from .dataset import Column, Dataset, NumberedNames, Preparation
+from .dataset import Column, Dataset, NumberedNames, Preparation, complete_rows
 from .files import origin_of
-from .missing import complete_rows
 
 FEATURE_KEYS = ("features", "x", "data")
 TARGET_KEYS = ("targets", "y", "target", "labels")
@@ -35,20 +34,15 @@ def read_npz(
         ) from error
 
     rows = targets.size
-    if targets.shape not in ((rows,), (rows, 1)):
+    if targets.shape not in ((rows,), (rows, 1)) or not all(
+        block.size and block.shape[:1] == (rows,) for block in blocks.values()
+    ):
+        shapes = ", ".join(f"{key!r} has shape {block.shape}" for key, block in blocks.items())
         raise ValueError(
-            f"{origin}: the targets {target_key!r} have shape {targets.shape}; "
-            "save one number or label an example."
+            f"{origin}: {shapes}, and the {rows:,} targets {target_key!r} have {targets.shape}; "
+            "save one row of features and one number or label an example, and at least one."
         )
-    for key, block in blocks.items():
-        if block.shape[:1] != (rows,) or block.size == 0:
-            raise ValueError(
-                f"{origin}: {key!r} has shape {block.shape} and {target_key!r} has {rows:,} "
-                "targets; save one row of features for each target, and at least one."
-            )
     targets = targets.ravel()
-    if targets.dtype.kind == "S":
-        targets = np.char.decode(targets, "utf-8")
     features = np.concatenate(
         [block.reshape(rows, -1) for block in blocks.values()], axis=1, dtype=np.float64
     )
@@ -59,11 +53,8 @@ def read_npz(
     if targets.dtype.kind == "f":
         suspects[target_key] = targets
     for name, values in suspects.items():
-        if np.isinf(values).any():
-            raise ValueError(
-                f"{origin}, row {np.isinf(values).argmax()}: {name!r} is infinite; "
-                "correct or remove that value."
-            )
+        if (infinite := np.flatnonzero(np.isinf(values))).size:
+            raise ValueError(f"{origin}, row {infinite[0]}: {name!r} is infinite; correct it.")
     gaps = {name: np.isnan(values) for name, values in suspects.items()}
     kept = complete_rows(gaps, drop_missing, origin, "row {}".format)
     preparation = Preparation(columns=tuple(map(Column, feature_keys)), target=target_key)
@@ -101,11 +92,11 @@ def _select(
 def _read(archive: np.lib.npyio.NpzFile, key: str, kinds: str, origin: str) -> np.ndarray:
     try:
         values = np.asarray(archive[key])
+        if values.dtype.kind not in kinds:
+            raise ValueError(f"its dtype is {values.dtype}")
     except ValueError as error:
         raise ValueError(
-            f"{origin}: {key!r} cannot be read ({error}); save it again after .astype(float) "
+            f"{origin}: {key!r} cannot be used ({error}); save it again after .astype(float) "
             "or, for labels, .astype(str)."
         ) from None
-    if values.dtype.kind not in kinds:
-        raise ValueError(f"{origin}: {key!r} has dtype {values.dtype}; save real numbers.")
-    return values
+    return np.char.decode(values, "utf-8") if values.dtype.kind == "S" else values

@@ -1,5 +1,7 @@
 """Standardise columns to mean 0 and population standard deviation 1."""
 
+import warnings
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -8,40 +10,53 @@ import numpy as np
 from ..base.errors import named
 from .dataset import MAX_ENTRIES, Dataset, Scaling
 
+# Values this many units in the last place apart may differ by rounding alone, as 0.1 + 0.2 and 0.3.
+_ROUNDING = 8
+
 
 def standardized(dataset: Dataset, scaling: Scaling | None) -> Dataset:
     """Apply `scaling`, or the data's own. Dense features are overwritten."""
     given = dataset.features
     features = given if isinstance(given, np.ndarray) else given.toarray()
     try:
-        with np.errstate(over="raise"):
-            scaling = scaling or _measure(features)
+        with np.errstate(over="raise", divide="raise"):
+            scaling = scaling or _measure(features, dataset.feature_names)
             features -= scaling.mean
+            features -= scaling.remainder
             features /= scaling.deviation
     except FloatingPointError:
         raise ValueError(
             f"{named('standardize', True)} overflows float64; rescale the features with values "
-            "near 1e308, or remove such values if they stand for missing ones."
+            "near 1e308 or 1e-323, or remove such values if they stand for missing ones."
         ) from None
-    return replace(
-        dataset,
-        features=features if features is given else _as_csr(features),
-        _preparation=replace(dataset._preparation, scaling=scaling),
-    )
+    preparation = dataset._preparation._replace(scaling=scaling)
+    features = features if features is given else _as_csr(features)
+    return replace(dataset, features=features, _preparation=preparation)
 
 
-def _measure(features: np.ndarray) -> Scaling:
+def _measure(features: np.ndarray, names: Sequence[str]) -> Scaling:
     low, high = features.min(axis=0), features.max(axis=0)
-    # Rounding leaves a constant column a tiny deviation, so compare its extremes instead.
-    constant = low == high
-    mean = np.where(constant, low, features.mean(axis=0))
+    size = np.maximum(high, -low)
+    is_blurred = (high - low <= _ROUNDING * np.spacing(size)) & ((low < high) | (size > 2**53))
+    if blurred := np.flatnonzero(is_blurred).tolist():
+        warnings.warn(
+            f"{[names[at] for at in blurred[:8]]} vary at most in the last digit that float64 "
+            "keeps. Unless they hold whole numbers, that is taken for rounding and they become 0; "
+            "if the differences are real, subtract an offset before loading.",
+            stacklevel=4,
+        )
+    for at in blurred:
+        if (features[:, at] % 1).any():
+            features[:, at] = high[at] = low[at]
     # In units of the range the squares neither overflow nor vanish.
-    spread = np.where(constant, 1.0, high - low)
-    squares = np.zeros_like(mean)
-    block_rows = max(1, 2**20 // len(mean))
-    for start in range(0, len(features), block_rows):
-        squares += np.square((features[start : start + block_rows] - mean) / spread).sum(axis=0)
-    return Scaling(mean, np.where(constant, 1.0, spread * np.sqrt(squares / len(features))))
+    mean, spread = np.clip(features.mean(axis=0), low, high), np.where(low < high, high - low, 1)
+    rows = max(1, 2**20 // len(mean))
+    blocks = [features[start : start + rows] for start in range(0, len(features), rows)]
+    remainder = sum((block - mean).sum(axis=0) for block in blocks) / len(features)
+    # Saved studies identify their data to the bit, so a correction that is not needed is left out.
+    remainder = np.where(np.abs(remainder) > 1e-11 * spread, remainder, 0)
+    squares = sum(np.square((block - mean - remainder) / spread).sum(axis=0) for block in blocks)
+    return Scaling(mean, remainder, np.where(squares, spread * np.sqrt(squares / len(features)), 1))
 
 
 def check_room_to_centre(rows: int, width: int, non_zeros: int) -> None:

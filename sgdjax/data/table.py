@@ -1,23 +1,27 @@
 """A table's cells as they came, from a delimited file or a DataFrame."""
 
 import csv
+import io
+import warnings
 from array import array
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
+from typing import NamedTuple
 
-import numpy as np
 import pandas as pd
 
-from .cells import MISSING, name_key
-from .dataset import Dataset
+from ..base.errors import named
+from .cells import MISSING, decimal_mark, name_key
+from .dataset import Dataset, Given
 from .files import first_lines, open_text, origin_of
 from .layout import Layout, find_layout, split_rows
 
+_BREAK = "\x1f"  # The unit separator of ASCII, which needs no quotation marks.
+_TIDY = {"sep": _BREAK, "quoting": csv.QUOTE_NONE, "header": None, "keep_default_na": False}
 
-@dataclass(frozen=True)
-class RawTable:
+
+class RawTable(NamedTuple):
     names: Sequence[str]
     columns: Sequence[pd.Series]
     decimal: str | None
@@ -40,31 +44,33 @@ def from_frame(frame: pd.DataFrame, asked: Collection[object], decimal: str | No
     return RawTable(names, columns, decimal, "the DataFrame", lambda row: f"row {frame.index[row]}")
 
 
-def from_file(
-    path: Path,
-    asked: Collection[str],
-    header: bool | None,
-    decimal: str | None,
-    like: Dataset | None,
-) -> RawTable:
-    origin = origin_of(path)
+def from_file(path: Path, asked: Collection[str], given: Given, like: Dataset | None) -> RawTable:
+    origin, sample = origin_of(path), first_lines(path, given.skip_rows or 0)
+    # An ARFF file says where its rows begin.
+    marks = [at for at, line in enumerate(sample, 1) if line.strip().lower() == "@data"]
+    if marks and given.skip_rows is None:
+        given, sample = given._replace(skip_rows=marks[0]), first_lines(path, marks[0])
     try:
-        layout = find_layout(first_lines(path), origin, asked, header, decimal)
-        lines, widest = _survey(path, layout, origin)
-        frame = _read(path, layout, widest, like)
-    except (csv.Error, pd.errors.ParserError) as error:
+        layout = find_layout(sample, origin, asked, given)
+        tidy, lines, marked = _tidied(path, layout, given.skip_rows or 0)
+    except csv.Error as error:
         raise ValueError(
-            f"{origin} cannot be split into cells ({str(error).strip()}); "
-            "look for a quotation mark that is not closed."
+            f"{origin} cannot be split into cells ({error}); look for a quotation mark that is "
+            f"not closed, or pass {named('separator')}."
         ) from None
-    if not lines.all():
-        frame, lines = frame[lines > 0], lines[lines > 0]
 
-    names = layout.header or [""] * layout.width
+    decimal = given.decimal or decimal_mark(marked, layout.separator, origin)
+    options = {"decimal": decimal or ".", "dtype": _text_columns(layout, like)}
+    frame = pd.read_csv(tidy, na_values=MISSING, low_memory=False, **_TIDY, **options)
+    names = layout.header or [""] * layout.usual_width
     kept = [at for at, name in enumerate(names) if name or frame[at].notna().any()]
     # pandas and R save their row labels as a first column without a name.
-    if layout.header and names[0] in ("", "Unnamed: 0") and kept[0] == 0 and frame[0].is_unique:
-        kept = kept[1:]
+    if layout.header and names[0] in {"", "Unnamed: 0"} - set(asked) and kept[0] == 0:
+        if frame[0].is_unique:
+            kept = kept[1:]
+        else:
+            told = "the unnamed first column repeats, so it counts as data, not as row labels"
+            warnings.warn(f"{origin}: {told}; name it, or use {named('columns')}.", stacklevel=3)
     names = [names[at] or f"x{position}" for position, at in enumerate(kept)]
     if like is not None and layout.header is None:
         if len(names) != len(like._preparation.header):
@@ -74,50 +80,46 @@ def from_file(
             )
         names = list(like._preparation.header)
     columns = [frame[at] for at in kept]
-    return RawTable(names, columns, layout.decimal, origin, lambda row: f"line {lines[row]}")
+    return RawTable(names, columns, decimal, origin, lambda row: f"line {lines[row]}")
 
 
-def _survey(path: Path, layout: Layout, origin: str) -> tuple[np.ndarray, int]:
-    """Each row's line (0 if the row is empty), which pandas does not keep, and the most cells."""
-    lines, widest = array("q"), layout.width
+def _text_columns(layout: Layout, like: Dataset | None) -> dict[int, type]:
+    """A category such as "01" must stay text even if the test file has no other."""
+    if like is None:
+        return {}
+    known = like._preparation
+    keys = {name_key(column.name) for column in known.columns if column.categories}
+    keys |= {name_key(str(known.target))} if like.targets.dtype.kind == "U" else set()
+    names = layout.header or known.header
+    return {at: str for at, name in enumerate(names) if name_key(name) in keys}
+
+
+def _tidied(path: Path, layout: Layout, skip: int) -> tuple[io.BytesIO, array, dict[str, int]]:
+    """The rows of data as plain text, the line of each, and some cells with a point or comma."""
+    width = len(layout.header) if layout.header else layout.usual_width
+    tidy, lines = io.BytesIO(), array("q")
+    marked: dict[str, int] = {}
     with open_text(path) as text:
-        for line, row in islice(split_rows(text, layout.separator), layout.rows_before_data, None):
-            lines.append(line if any(map(str.strip, row)) else 0)
-            if len(row) > layout.width:
-                widest = max(widest, len(row))
-                if extra := "".join(row[layout.width :]).strip():
-                    raise ValueError(
-                        f"{origin}, line {line}: {extra[:40]!r} lies beyond the table's "
-                        f"{layout.width} columns; name every column in the header, and put "
-                        f"quotation marks around cells that contain {layout.separator!r}."
-                    )
-    if not any(lines):
-        raise ValueError(f"{origin} has a header but no rows of data.")
-    return np.array(lines), widest
-
-
-def _read(path: Path, layout: Layout, widest: int, like: Dataset | None) -> pd.DataFrame:
-    text_columns = {}
-    if like is not None:
-        # A category such as "01" must stay text even if the test file has no other.
-        keys = {name_key(column.name) for column in like._preparation.columns if column.categories}
-        if like.targets.dtype.kind == "U":
-            keys.add(name_key(str(like._preparation.target)))
-        names = layout.header or like._preparation.header
-        text_columns = {at: str for at, name in enumerate(names) if name_key(name) in keys}
-    with open_text(path) as text:
-        for _ in islice(split_rows(text, layout.separator), layout.rows_before_data):
-            pass
-        return pd.read_csv(
-            text,
-            sep=layout.separator,
-            decimal=layout.decimal or ".",
-            header=None,
-            names=range(widest),
-            dtype=text_columns,
-            na_values=MISSING,
-            keep_default_na=False,
-            skip_blank_lines=False,
-            skipinitialspace=True,
-            low_memory=False,
-        )
+        for line, row in split_rows(chain(islice(text, skip, None), "\n"), layout.separator, skip):
+            if line < layout.first_line or not any(map(str.strip, row)) or layout.is_comment(row):
+                continue
+            if extra := "".join(row[width:]).strip():
+                raise ValueError(
+                    f"{origin_of(path)}, line {line}: {extra[:40]!r} lies beyond the table's "
+                    f"{width} columns; name every column in the header, put quotation marks "
+                    f"around cells that contain {layout.separator!r}, or pass "
+                    f"{named('separator')} (' ' for any blank space) or {named('skip_rows')}."
+                )
+            # Between spaces there is no telling which cell of a short row is missing.
+            cells = [] if layout.separator == " " and len(row) < width else row[:width]
+            joined = _BREAK.join(cells + [""] * (width - len(cells))).replace("\n", " ")
+            tidy.write(f"{joined}\n".encode())
+            lines.append(line)
+            if len(marked) < 10_000 and ("." in joined or "," in joined):
+                marked |= {cell.strip(): line for cell in cells if "." in cell or "," in cell}
+    if row:  # The blank line that was added has become part of a cell.
+        raise csv.Error(f"line {line} never ends")
+    if not lines:
+        raise ValueError(f"{origin_of(path)} has a header but no rows of data.")
+    tidy.seek(0)
+    return tidy, lines, marked

@@ -84,6 +84,15 @@ def test_the_flags_reach_the_run(results):
     )
 
 
+def test_the_reader_gets_its_flags_and_its_doubts_become_notes(results):
+    Path("odd").write_text("1 2 3\nsex\t\ty\nm\t0\nM\t1\nf\t1\n")
+    data = results("study odd --separator space --skip-rows 1 --target 1 --seeds 4 --steps 1")[
+        "data"
+    ]
+    assert (data["rows"], data["features"]) == (3, 3)
+    assert "differ only in case" in data["notes"][0] and "with --columns," in data["notes"][0]
+
+
 def test_a_violated_bound_is_exit_status_one(results):
     command = f"study {SMALL} --seeds 64 --step-size 0.2 --steps 300 --l2 0.5"
     assert results(command)["check"]["ok"]
@@ -180,6 +189,9 @@ FILES = {
         ("study --step-size -1", "not a positive number"),
         ("study --seeds 0", "not a whole number from 1"),
         ("study --seeds 1e9", "above the limit of 10,000,000"),
+        ("study t.csv --separator ::", "--separator '::' must be a character"),
+        ("study iris --no-header", "--no-header does not apply"),
+        (f"study {SMALL} --sampler without-replacement --batch-size 7", "--batch-size 7 is more"),
         ("study index", "renumber or hash"),
         ("study wide", "205 GB"),
         ("study wide --seeds 1 --method newton", "square matrix"),

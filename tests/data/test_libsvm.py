@@ -104,6 +104,7 @@ def test_a_file_too_large_to_centre_is_refused_before_it_is_all_read(load, monke
         ("1 2:0,5", "'2:0,5' is not a finite number"),
         ("1 2:inf", "'2:inf' is not a finite number"),
         ("spam 2:1", "label 'spam'"),
+        ("1,3 2:1", "several labels"),
     ],
 )
 def test_a_bad_line_is_named(load, line, message):

@@ -3,6 +3,7 @@
 import bz2
 import gzip
 import lzma
+import pickle
 import subprocess
 import sys
 from dataclasses import FrozenInstanceError
@@ -155,6 +156,8 @@ def test_sources_that_are_not_files(tmp_path):
         {"columns": []},
         {"header": 0},
         {"decimal": ";"},
+        {"separator": "::"},
+        {"skip_rows": -1},
         {"like": "train.csv"},
     ],
 )
@@ -171,3 +174,16 @@ def test_like_must_fit():
         load_data("iris", like=iris, standardize=True)
     with pytest.raises(ValueError, match="same format"):
         load_data(pd.DataFrame({"a": [1], "y": [1]}), like=iris)
+
+
+def test_a_dataset_is_a_value(tmp_path):
+    array = FEATURES.copy()
+    frame = pd.DataFrame(array, columns=["a", "y"], copy=False)
+    (tmp_path / "rows").write_text("1 1:2\n0 1:4\n")
+    for source, options in ((frame, {"target": "y"}), (tmp_path / "rows", {}), ("iris", {})):
+        data = load_data(source, standardize=True, **options)
+        again = load_data(source, like=pickle.loads(pickle.dumps(data)))
+        assert abs(again.features - data.features).max() == 0
+        assert again.feature_names == data.feature_names
+    data = load_data(frame, target="y")
+    assert not np.shares_memory(data.features, array) and not np.shares_memory(data.targets, array)

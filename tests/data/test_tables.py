@@ -29,17 +29,13 @@ SAVED = {
     "padded cells": CLEAN.replace(",", " , "),
     "empty columns": "".join(f",{line},,\n" for line in CLEAN.splitlines()),
     "row labels": "".join(f"{at or ''},{line}\n" for at, line in enumerate(CLEAN.splitlines())),
+    "mixed blanks": CLEAN.replace(",", " \t", 5).replace(",", " "),
+    "comments": '# by "me, a, b\n#\n' + CLEAN.replace("\n-", "\n#7,red,cat\n# a b\n-") + "# end",
+    "header as a comment": "# Three more pets\n# " + CLEAN.replace(",", " "),
+    "header as a comment, commas": "# " + CLEAN,
+    "short header": 'mass colour kind\n"7" 1250.5 red cat\n"2" -0.25 blue dog\n"4" 3000 red cat',
     "typeset minus": CLEAN.replace("-", "−"),
 }
-
-
-@pytest.fixture
-def load(tmp_path):
-    def load(text, **options):
-        (tmp_path / "data.csv").write_bytes(text.encode())
-        return load_data(tmp_path / "data.csv", **options)
-
-    return load
 
 
 @pytest.mark.parametrize("target", ["kind", -1])
@@ -59,7 +55,8 @@ def test_what_pandas_saves_comes_back(load):
 
 def test_spellings_of_one_word_are_one_category(load):
     text = "town,gene,y\nköln,Aa,No\nKöln,aa,no\nKöln,AA,no\nKo\u0308ln.,aa,yes\n"
-    train = load(text, target="y")
+    with pytest.warns(UserWarning, match=r"'gene'.*differ only in case"):
+        train = load(text, target="y")
     assert train.feature_names == ("town=Köln", "gene=AA", "gene=Aa", "gene=aa")
     assert train.targets.tolist() == ["no", "no", "no", "yes"]
     test = load("town,gene,y\nKÖLN,Aa,YES\n", like=train)
@@ -102,7 +99,15 @@ def test_options_settle_what_the_file_leaves_open(load):
         ("a,b\n1,2\n", "target='y'.*'a', 'b'"),
         ("a,y\n\n", "no rows"),
         ("y\n1\n2\n", "single column"),
+        ("a,y\n1,0\n#DIV/0!,1\n3,0\n", "line 3: column 'a'.*#DIV"),
+        ("a,y\n1,5,0\n1,7,1\n", "line 2: '0' lies beyond"),
+        ("a\ty\n1\t0\n2\t\t1\n3\t0\n", "line 3.*separator="),
+        ("// a b y\n1 2 0\n3 4 1\n", "line 1.*above 3 columns"),
+        ("a y b\n1 0 5\n1 5\n3 1 4\n", "1 in 'y'.*line 3"),
+        ("a;y\n" + "1;0\n" * 40_000 + "1.234;1", "line 40002.*decimals or thousands"),
+        ("a,y\n1,p\n2,q\n3,r\n4,s\n", "every target is a different text"),
     ],
+    ids=lambda text: text[:20],
 )
 def test_a_fault_is_named(load, text, message):
     with pytest.raises(ValueError, match=message):
@@ -141,7 +146,8 @@ def test_a_test_table_gets_the_training_encoding_and_scale(load):
 
 
 def test_text_stays_text_in_a_test_table_that_has_only_digits(load):
-    train = load("code,y\n01,02\nA,a\nB,b\n", target="y")
+    with pytest.warns(UserWarning, match="numbers such as '01'"):
+        train = load("code,y\n01,02\nA,a\nB,b\n", target="y")
     test = load("code,y\n01,02\n", like=train)
     assert (test.features.tolist(), test.targets.tolist()) == ([[1, 0, 0]], ["02"])
 
@@ -241,5 +247,5 @@ def test_dates_and_small_identifiers_give_a_warning(cell, message):
 @pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be", "utf-32"])
 def test_wide_encodings_are_named(tmp_path, encoding):
     (tmp_path / "wide.txt").write_text("a,y\n1,0\n2,1\n", encoding=encoding)
-    with pytest.raises(ValueError, match="is UTF-16 or UTF-32, not UTF-8"):
+    with pytest.raises(ValueError, match=r"is not UTF-8 text.*save it"):
         load_data(tmp_path / "wide.txt", target="y")
