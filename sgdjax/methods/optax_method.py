@@ -1,5 +1,6 @@
 """Any optax optimiser as a method."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -21,16 +22,51 @@ def _is_transformation(candidate: Any) -> bool:
     )
 
 
+def _parts(state: Any, kind: type) -> list[Any]:
+    """The states of this kind inside an optimiser's state, however it is chained or wrapped."""
+    nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, kind))
+    return [node for node in nodes if isinstance(node, kind)]
+
+
+def _shapes(tree: PyTree) -> PyTree:
+    return jax.tree.map(jnp.shape, tree)
+
+
 def _schedule_free_readout(state: Any, parameters: PyTree) -> PyTree:
-    from optax import contrib
+    import optax
 
-    def is_schedule_free(node: Any) -> bool:
-        return isinstance(node, contrib.ScheduleFreeState)
+    def is_left_out(node: Any) -> bool:
+        return isinstance(node, optax.MaskedNode)
 
-    for node in jax.tree.leaves(state, is_leaf=is_schedule_free):
-        if is_schedule_free(node):
-            return contrib.schedule_free_eval_params(node, parameters)
+    def evaluated(part: Any, base: Any, leaf: Any) -> Any:
+        if is_left_out(base):
+            return leaf
+        if _shapes(base) != _shapes(leaf):
+            raise ValueError(
+                "optimiser keeps a schedule-free state in other shapes than x, as under "
+                "optax.flatten; pass readout=lambda state, parameters: ... to say what to report."
+            )
+        return optax.contrib.schedule_free_eval_params(part._replace(z=base), leaf)
+
+    for part in _parts(state, optax.contrib.ScheduleFreeState):
+        own = functools.partial(evaluated, part)
+        parameters = jax.tree.map(own, part.z, parameters, is_leaf=is_left_out)
     return parameters
+
+
+def _refuse_other_conventions(state: Any) -> None:
+    import optax
+
+    if _parts(state, optax.contrib.DifferentiallyPrivateAggregateState):
+        raise ValueError(
+            "optimiser is DP-SGD, which needs a gradient for each example and fresh noise for each "
+            "seed, but gets the batch's mean; write it as a Method, with noise from batch.key."
+        )
+    if _parts(state, optax.LookaheadState):
+        raise ValueError(
+            "optimiser is optax.lookahead, which needs fast and slow parameters, but gets x; "
+            "write it as a Method, with the slow ones in its memory."
+        )
 
 
 class Optax(Method):
@@ -91,6 +127,7 @@ class Optax(Method):
 
     def init(self, problem: Problem, x: PyTree) -> tuple[PyTree | None, Any]:
         state = self._transformation().init(x)
+        _refuse_other_conventions(state)
         # A second copy of the parameters is carried only if it differs from what is reported.
         return (None if self.readout(state, x) is x else x), jax.tree.map(jnp.asarray, state)
 
@@ -99,18 +136,30 @@ class Optax(Method):
 
         hidden, state = memory
         parameters = x if hidden is None else hidden
-        gradient = problem.batch_gradient(parameters, batch)
-        if problem.has_l1:
-            signs = jax.tree.map(jnp.sign, problem.penalised(parameters))
-            gradient = trees.add_scaled(gradient, problem.l1, signs)
-        updates, new_state = self._transformation().update(
-            gradient,
-            state,
-            parameters,
-            value=problem.batch_value(parameters, batch),
-            grad=gradient,
-            value_fn=lambda point: problem.batch_value(point, batch),
-        )
+
+        def value_at(point: PyTree) -> jax.Array:
+            return problem.batch_value(point, batch)
+
+        def gradient_at(point: PyTree, _: int = 0) -> PyTree:
+            gradient = problem.batch_gradient(point, batch)
+            if not problem.has_l1:
+                return gradient
+            signs = jax.tree.map(jnp.sign, problem.penalised(point))
+            return trees.add_scaled(gradient, problem.l1, signs)
+
+        gradient = gradient_at(parameters)
+        extras = {"value": value_at(parameters), "grad": gradient, "value_fn": value_at}
+        if _parts(state, optax.contrib.HutchinsonState):
+            extras["obj_fn"] = value_at
+        if _parts(state, optax.contrib.SAMState):
+            extras = {"grad_fn": gradient_at}  # it accepts nothing else
+        updates, new_state = self._transformation().update(gradient, state, parameters, **extras)
+        # optax would broadcast an update of another shape.
+        if _shapes(updates) != _shapes(parameters):
+            raise ValueError(
+                f"optimiser returned an update of shape {_shapes(updates)} for x of shape "
+                f"{_shapes(parameters)}; make it return one like the batch's mean gradient."
+            )
         parameters = optax.apply_updates(parameters, updates)
         # Under x64, float64 settings would promote the state of a float32 model.
         state = trees.cast_like(new_state, state)
