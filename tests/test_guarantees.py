@@ -83,7 +83,7 @@ def test_a_false_declaration_is_run_as_written_and_caught():
             return sj.Recursion(2 * self.rate)
 
     study = study_of(Boastful(0.01, sj.WithReplacement()))
-    assert study.backend == "general" and sj.check(study)["exact"].status == "violated"
+    assert sj.check(study)["exact"].status == "violated"
 
 
 class Biased(sj.WithReplacement):

@@ -19,6 +19,10 @@ class FusedEngine(Engine):
         pieces = -(-len(seeds) // min(max(_PIECE_BYTES // job.state_bytes, 1), _PIECE_SEEDS))
         self.size = -(-len(seeds) // pieces)
         states = (job.initial_states(chunk) for chunk in chunked(seeds, self.size))
+        if getattr(kernel, "takes_states", False):
+            self.kernel = kernel(job.problem, job.method, states, len(seeds))
+            self.key_bits = self.kernel.key_bits
+            return
         parts = zip(*((state.parameters, state.key_bits) for state in states), strict=True)
         x0, self.key_bits = (np.concatenate(part)[: len(seeds)] for part in parts)
         self.kernel = kernel(job.problem, job.method, x0, self.key_bits)

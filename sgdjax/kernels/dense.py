@@ -8,39 +8,25 @@ from typing import Any
 
 import numpy as np
 
-from ..base.precision import notes
-from ..base.threads import core_count
 from ..methods.averaged import blend
 from ..methods.base import Method
 from ..methods.sgd import settle_shrink
 from ..problems.linear import Linear
 from ..problems.losses import soft_threshold
+from .draws import BLOCK, Draws, group_size, layout, padded_rows
 from .llvm import elementwise as xp
 from .llvm.compiler import Kernel, aligned_zeros, cached
-from .llvm.program import INDEX, Array, Program
+from .llvm.program import Array, Program
 from .llvm.values import Value
 from .recipe import (
-    DRAW_LANES,
     HostKernel,
     Recipe,
     data_arguments,
-    power_of_two_above,
     schedule_arguments,
     shared_arguments,
 )
 
-_BLOCK = 128  # rows drawn at a time for each seed
-_PREFETCHED_BYTES = 20 * 1024  # of a group's coming rows
 _TILE = 4  # vectors in one turn of the loop along a wide row
-_GROUP_BYTES = 24 * 1024  # a group's working set should fit the first-level cache
-_CACHED_MATRIX_BYTES = 256 * 1024
-_COMPACT_ABOVE = 8 * 2**20
-
-
-def _layout(recipe: Recipe) -> tuple[int, int]:
-    """The lanes of a vector, and the width padded to whole vectors."""
-    lanes = min(64 // recipe.dtype.itemsize, max(power_of_two_above(recipe.width), 4))
-    return lanes, -(-recipe.width // lanes) * lanes
 
 
 def _parts(recipe: Recipe) -> list[str]:
@@ -49,42 +35,18 @@ def _parts(recipe: Recipe) -> list[str]:
     return parts + ["batch_sum"] * (recipe.sampler.batch_size > 1)
 
 
-class _Writer:
+class _Writer(Draws):
     """Writes the code that takes one group of seeds from step `start` to step `stop`."""
 
     def __init__(self, program: Program, recipe: Recipe, group: int, item: Value):
-        self.program, self.recipe, self.group = program, recipe, group
-        self.lanes, self.padded = _layout(recipe)
-        self.parts = _parts(recipe)
-        self.first_seed = item * group
+        super().__init__(program, recipe, group, item * group, BLOCK)
+        self.lanes, self.parts = layout(recipe)[0], _parts(recipe)
         self.state = program.state + self.first_seed * (len(self.parts) * self.padded)
-        row_bytes = self.padded * program.values.dtype.itemsize
-        self.prefetches = recipe.length * row_bytes > _CACHED_MATRIX_BYTES
-        self.lookahead = min(max(_PREFETCHED_BYTES // (group * row_bytes), 3), 6)
-        self.drawn = -(-(_BLOCK + self.lookahead) * group // DRAW_LANES) * DRAW_LANES
-        self.rows = program.scratch(np.uint32, self.drawn)
-        self.targets = program.scratch(recipe.dtype, self.drawn)
-        self.weights = program.scratch(recipe.dtype, self.drawn)
         self.coefficients = program.scratch(recipe.dtype, group)
 
     def vectors(self, seed: Any) -> dict[str, Array]:
         own = self.state + seed * (len(self.parts) * self.padded)
         return {name: own + index * self.padded for index, name in enumerate(self.parts)}
-
-    def row(self, draw: Any, seed: int) -> Array:
-        return self.program.values + self.rows[draw * self.group + seed].astype(INDEX) * self.padded
-
-    def draw_block(self, position: Value, length: Value) -> None:
-        program, key_bits = self.program, self.program.key_bits + self.first_seed * 2
-        with program.loop(0, (length + self.lookahead) * self.group, DRAW_LANES) as index:
-            self.rows[index] = self.recipe.draw(
-                program, key_bits, self.group, position + index // self.group
-            )
-        with program.loop(0, length * self.group, self.group) as first:
-            for index in (first + seed for seed in range(self.group)):
-                self.targets[index] = program.targets[self.rows[index]]
-                if self.recipe.has_weights:
-                    self.weights[index] = program.weights[self.rows[index]]
 
     def sweep_seed(self, seed: int, update: Any, draw: Any, next_draw: Any) -> Value:
         """Pass once along x: apply `update`, and return the next row's score, lane by lane."""
@@ -167,18 +129,6 @@ class _Writer:
 
         return update
 
-    def keep_probes(self, step: Value) -> None:
-        program, wanted = self.program, self.program.probe_steps + self.first_seed
-        with (
-            program.when((wanted.load(0, self.group) == step).any(), likely=False),
-            program.loop(0, self.group) as seed,
-            program.when(wanted[seed] == step),
-            program.loop(0, self.padded, self.lanes) as offset,
-        ):
-            reported = self.vectors(seed)["average" if self.recipe.has_average else "x"]
-            index = (self.first_seed + seed) * self.padded + offset
-            program.probes[index] = reported.load(offset, self.lanes)
-
     def write(self) -> None:
         program, recipe, group = self.program, self.recipe, self.group
         size, loss = (
@@ -186,16 +136,17 @@ class _Writer:
             recipe.loss.read(program.loss_numbers, recipe.dtype),
         )
         first, last = program.start * size, program.stop * size
+        reported = self.vectors(0)["average" if recipe.has_average else "x"]
         owed = program.variable(program.owed[self.first_seed])
         scores = program.variable(program.constant(0, recipe.dtype, group))
-        with program.loop(first, last, _BLOCK) as position:
-            length = xp.minimum(last - position, _BLOCK)
+        with program.loop(first, last, BLOCK) as position:
+            length = xp.minimum(last - position, BLOCK)
             self.draw_block(position, length)
             with program.when(position == first):
                 scores.value = self.sweep(None, 0, 0)
             with program.loop(0, length) as draw:
                 step = (position + draw) // size
-                self.keep_probes(step.astype(np.uint32))
+                self.keep_probes(step, reported, len(self.parts) * self.padded, self.padded)
                 factor = (program.step_sizes[step - program.start] * (-1 / size)).astype(
                     recipe.dtype
                 )
@@ -216,39 +167,23 @@ class _Writer:
 @cached
 def _kernel(recipe: Recipe, group: int, stored: np.dtype) -> Kernel:
     arguments = shared_arguments(recipe.dtype) | {"values": stored}
-    arguments |= {"momenta": np.float64, "state": recipe.dtype, "owed": recipe.dtype}
+    arguments |= dict.fromkeys(("step_sizes", "momenta", "rates"), np.float64)
+    arguments |= {"state": recipe.dtype, "owed": recipe.dtype}
     return Kernel(arguments, lambda program, item: _Writer(program, recipe, group, item).write())
-
-
-def _padded_rows(problem: Linear, padded: int) -> np.ndarray:
-    """Large matrices of flags, counts or pixels are kept as bytes, to stay in the cache."""
-    cache = notes(problem.rows.values)
-    if problem.dtype not in cache:
-        values = np.asarray(problem.rows.values)
-        with np.errstate(invalid="ignore"):
-            is_compact = values.nbytes > _COMPACT_ABOVE and all(
-                np.array_equal(part.astype(np.uint8), part) for part in (values[:16], values)
-            )
-        stored = aligned_zeros((len(values), padded), np.uint8 if is_compact else problem.dtype)
-        stored[:, : values.shape[1]] = values
-        cache[problem.dtype] = stored
-    return cache[problem.dtype]
 
 
 class DenseSGD(HostKernel):
     def __init__(self, problem: Linear, method: Method, x0: np.ndarray, key_bits: np.ndarray):
         recipe = self.recipe = Recipe.of(problem, method)
         self.method, self.seeds, self.parts = method, len(key_bits), _parts(recipe)
-        padded = _layout(recipe)[1]
-        fitting = _GROUP_BYTES // ((len(self.parts) + 3) * padded * recipe.dtype.itemsize)
-        share = power_of_two_above(-(-self.seeds // core_count()))
-        self.group = min(16, share, power_of_two_above(max(fitting, 2) + 1) // 2)
+        padded = layout(recipe)[1]
+        self.group = group_size(recipe, self.seeds, len(self.parts))
         total = -(-self.seeds // self.group) * self.group
         state = aligned_zeros((total, len(self.parts), padded), recipe.dtype)
         self.reported = self.parts.index("average" if recipe.has_average else "x")
         state[: self.seeds, [0, self.reported], : recipe.width] = x0[:, None]
         self.arguments = data_arguments(problem) | {
-            "values": _padded_rows(problem, padded),
+            "values": padded_rows(problem, padded),
             "key_bits": np.resize(key_bits, (total, 2)),
             "state": state,
             "owed": np.zeros(total, recipe.dtype),

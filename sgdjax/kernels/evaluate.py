@@ -4,36 +4,52 @@ Recording can cost more than stepping, so one pass over the data serves a vector
 both results.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..base.precision import notes, to_host
+from ..base.precision import kept, to_host
 from ..base.threads import core_count
 from ..problems.linear import Linear
 from ..problems.rows import SparseRows
 from .llvm import elementwise as xp
-from .llvm.compiler import Kernel, aligned_zeros, cached
-from .llvm.program import Program
+from .llvm.compiler import Kernel, aligned_zeros, cached, vector_bytes
+from .llvm.program import Array, Program
 from .llvm.values import Value
+from .losses import LossWriter
 from .recipe import LossCode, loss_numbers, power_of_two_above
 
-# Rows that share each load of x, and whose losses overlap in the pipeline.
-_DENSE_ROWS, _SPARSE_ROWS = 8, 4
 # A block of rows stays in the cache for all seeds. Summing by blocks also keeps the last digits.
 _BLOCK = 64
 _TEAM_BYTES = 2**20
 _SPARSE_BELOW = 0.2
 
 
+class _Tile(NamedTuple):
+    """Seeds in a vector, and rows that share each load of x. Their scores fit the registers."""
+
+    lanes: int
+    rows: int
+    is_sparse: bool
+
+    @classmethod
+    def of(cls, seeds: int, is_sparse: bool) -> "_Tile":
+        is_roomy = vector_bytes() == 64
+        most = 16 if is_roomy or is_sparse else 8
+        lanes = min(most, power_of_two_above(-(-seeds // core_count())))
+        return cls(lanes, 8 if is_roomy and not is_sparse else 4, is_sparse)
+
+
 class _Writer:
     """Writes the code that adds a block of rows to the results of one vector of seeds."""
 
-    def __init__(self, program: Program, vector: Value, lanes: int, is_sparse: bool):
-        self.program, self.lanes, self.is_sparse = program, lanes, is_sparse
-        first = vector * program.width * lanes
+    def __init__(self, program: Program, vector: Value, tile: _Tile, loss: LossWriter):
+        self.program, self.loss = program, loss
+        self.lanes, self.rows, self.is_sparse = tile
+        self.class_size = program.width * self.lanes
+        first = vector * loss.classes * self.class_size
         self.x, self.gradient = program.x + first, program.gradients + first
-        self.losses = program.losses + vector * lanes
+        self.losses = program.losses + vector * self.lanes
 
     def each_entry(self, rows: list[Value], visit: Any) -> None:
         """Call visit(offset of the column, {position in `rows`: entry}) on all entries."""
@@ -49,48 +65,60 @@ class _Writer:
                 offset = program.columns[entry].astype(np.uint64) * self.lanes
                 visit(offset, {index: program.values[entry].astype(np.float64)})
 
-    def write(self, block: Value, loss: Any, with_gradient: bool) -> None:
-        program, lanes = self.program, self.lanes
-        zero, count = (
-            program.constant(0, np.float64, lanes),
-            (_DENSE_ROWS, _SPARSE_ROWS)[self.is_sparse],
-        )
+    def score(self, rows: list[Value], label: Value, out: list[Array]) -> None:
+        zero, x = self.program.constant(0, np.float64, self.lanes), self.x + label * self.class_size
+        scores = [self.program.variable(zero) for _ in rows]
 
-        def add_scores(offset: Value, entries: dict[int, Value]) -> None:
-            weights = self.x.load(offset, lanes)
+        def add(offset: Value, entries: dict[int, Value]) -> None:
+            weights = x.load(offset, self.lanes)
             for index, entry in entries.items():
                 scores[index].value = xp.fma(weights, entry, scores[index].value)
 
-        def add_gradient(offset: Value, entries: dict[int, Value]) -> None:
-            total = self.gradient.load(offset, lanes)
+        self.each_entry(rows, add)
+        for own, score in zip(out, scores, strict=True):
+            own[label * self.lanes] = score.value
+
+    def pull_back(self, rows: list[Value], label: Value, stored: list[Array]) -> None:
+        slopes = [own.load(label * self.lanes, self.lanes) for own in stored]
+        gradient = self.gradient + label * self.class_size
+
+        def add(offset: Value, entries: dict[int, Value]) -> None:
+            total = gradient.load(offset, self.lanes)
             for index, entry in entries.items():
                 total = xp.fma(slopes[index], entry, total)
-            self.gradient[offset] = total
+            gradient[offset] = total
 
-        partial = program.variable(zero)
-        with program.loop(block, xp.minimum(block + _BLOCK, program.length), count) as first:
-            rows = [xp.minimum(first + index, program.length - 1) for index in range(count)]
-            scores, slopes = [program.variable(zero) for _ in rows], []
-            self.each_entry(rows, add_scores)
-            for index, row in enumerate(rows):
+        self.each_entry(rows, add)
+
+    def write(self, block: Value, with_gradient: bool) -> None:
+        program, lanes, classes = self.program, self.lanes, self.loss.classes
+        scores = [program.scratch(np.float64, classes * lanes) for _ in range(self.rows)]
+        partial = program.variable(program.constant(0, np.float64, lanes))
+        with program.loop(block, xp.minimum(block + _BLOCK, program.length), self.rows) as first:
+            rows = [xp.minimum(first + index, program.length - 1) for index in range(self.rows)]
+            with program.loop(0, classes) as label:
+                self.score(rows, label, scores)
+            for index, (row, own) in enumerate(zip(rows, scores, strict=True)):
                 share = xp.where(first + index < program.length, program.shares[row], 0)
-                score, target = scores[index].value, program.targets[row].spread(lanes)
-                partial.value = xp.fma(share, loss.value(xp, score, target), partial.value)
-                slopes.append(share * loss.slope(xp, score, target))
+                target = program.targets[row].spread(lanes)
+                partial.value = xp.fma(share, self.loss.values(own, target), partial.value)
+                if with_gradient:
+                    self.loss.slopes(own, target, share, own)
             if with_gradient:
-                self.each_entry(rows, add_gradient)
+                with program.loop(0, classes) as label:
+                    self.pull_back(rows, label, scores)
         self.losses[0] = self.losses.load(0, lanes) + partial.value
 
 
 @cached
 def _kernel(
-    code: LossCode, lanes: int, stored: np.dtype, is_sparse: bool, with_gradient: bool
+    code: LossCode, classes: int, tile: _Tile, stored: np.dtype, with_gradient: bool
 ) -> Kernel:
-    def write_team(program: Program, processes: Value) -> None:
-        loss = code.read(program.loss_numbers, np.float64)
-        first, last = ((processes + end) * program.vectors // program.teams for end in range(2))
+    def write_team(program: Program, team: Value) -> None:
+        loss = LossWriter(program, code.read(program.loss_numbers, np.float64), classes)
+        first, last = ((team + end) * program.vectors // program.teams for end in range(2))
         with program.loop(0, program.length, _BLOCK) as block, program.loop(first, last) as vector:
-            _Writer(program, vector, lanes, is_sparse).write(block, loss, with_gradient)
+            _Writer(program, vector, tile, loss).write(block, with_gradient)
 
     floats = ("targets", "shares", "loss_numbers", "x", "gradients", "losses")
     arguments: dict[str, Any] = dict.fromkeys(floats, np.float64) | {"values": stored}
@@ -105,8 +133,8 @@ def _data_arguments(problem: Linear) -> dict[str, np.ndarray]:
     starts: Any = ()
     if isinstance(rows, SparseRows):
         # Widened inside the kernel, since a float64 copy would be as large as the whole matrix.
-        values = np.asarray(notes(rows.values).get("original", rows.values))
-        values = values if values.dtype == np.float32 else values.astype(np.float64, copy=False)
+        is_exact = not isinstance(rows.entries.original, np.ndarray)
+        values = np.asarray(rows.values) if is_exact else to_host(rows.entries)
         columns, starts = rows.columns, rows.starts
     else:
         values = problem.linear_model().matrix
@@ -118,7 +146,7 @@ def _data_arguments(problem: Linear) -> dict[str, np.ndarray]:
         "values": np.ascontiguousarray(values),
         "columns": np.ascontiguousarray(columns, np.int32).view(np.uint32),
         "starts": np.ascontiguousarray(starts, np.int32).view(np.uint32),
-        "targets": np.ascontiguousarray(to_host(problem.stored_targets)),
+        "targets": np.ascontiguousarray(to_host(problem.stored_targets), np.float64),
         "shares": weights / length,
         "loss_numbers": loss_numbers(problem.loss),
     }
@@ -128,23 +156,20 @@ def losses_and_gradients(
     problem: Linear, x: np.ndarray, with_gradient: bool
 ) -> tuple[np.ndarray, np.ndarray]:
     """For each row of x, the mean loss and (if asked, else zeros) its gradient. No penalties."""
-    cache = notes(problem)
-    if "evaluation" not in cache:
-        cache["evaluation"] = _data_arguments(problem)
-    data = cache["evaluation"]
-    seeds, width = x.shape
-    lanes = min(16, power_of_two_above(-(-seeds // core_count())))
-    items = -(-seeds // lanes)
-    interleaved, gradients = (aligned_zeros((items, width, lanes), np.float64) for _ in range(2))
-    interleaved[:] = np.resize(x, (items, lanes, width)).transpose(0, 2, 1)
+    data = kept(problem, "evaluation", lambda: _data_arguments(problem))
+    (seeds, width), classes = x.shape[:2], int(np.prod(x.shape[2:]))
+    tile = _Tile.of(seeds, is_sparse=len(data["starts"]) > 0)
+    lanes, items = tile.lanes, -(-seeds // tile.lanes)
+    shape = (items, classes, width, lanes)
+    interleaved, gradients = (aligned_zeros(shape, np.float64) for _ in range(2))
+    interleaved[:] = np.resize(x, (items, lanes, width, classes)).swapaxes(1, 3)
     losses = np.zeros(items * lanes)
     # A team of vectors makes one pass over the data, and is small enough to stay in the cache.
-    fitting = max(_TEAM_BYTES // (16 * width * lanes), 1)
+    fitting = max(_TEAM_BYTES // (16 * classes * width * lanes), 1)
     teams = min(-(-items // (fitting * core_count())) * core_count(), items)
-    layout = (data["values"].dtype, len(data["starts"]) > 0)
-    _kernel(LossCode.of(problem.loss), lanes, *layout, with_gradient)(
+    _kernel(LossCode.of(problem.loss), classes, tile, data["values"].dtype, with_gradient)(
         teams,
-        seeds * (data["values"].size + 64 * problem.num_examples),
+        seeds * classes * (data["values"].size + 64 * problem.num_examples),
         x=interleaved,
         gradients=gradients,
         losses=losses,
@@ -154,4 +179,4 @@ def losses_and_gradients(
         teams=teams,
         **data,
     )
-    return losses[:seeds], gradients.transpose(0, 2, 1).reshape(-1, width)[:seeds]
+    return losses[:seeds], gradients.swapaxes(1, 3).reshape(-1, *x.shape[1:])[:seeds]

@@ -41,6 +41,7 @@ class Recipe:
     dtype: np.dtype
     length: int
     width: int
+    classes: int  # the scores of a row
     loss: LossCode
     sampler: Any
     intercept: bool
@@ -56,6 +57,7 @@ class Recipe:
             problem.dtype,
             problem.rows.shape[0],
             problem.rows.shape[1],
+            int(np.prod(problem.shape[1:])),
             LossCode.of(problem.loss),
             method.sampler,
             problem.intercept,
@@ -81,7 +83,7 @@ class Recipe:
 
 
 def shared_arguments(dtype: np.dtype) -> dict[str, Any]:
-    floats = dict.fromkeys(("penalties", "loss_numbers", "step_sizes", "rates"), np.float64)
+    floats = dict.fromkeys(("penalties", "loss_numbers"), np.float64)
     return {
         **floats,
         **dict.fromkeys(("values", "targets", "weights", "probes"), dtype),

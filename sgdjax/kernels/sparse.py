@@ -184,7 +184,7 @@ class _Writer:
 @cached
 def _kernel(recipe: Recipe) -> Kernel:
     arguments = shared_arguments(recipe.dtype) | {"vectors": recipe.dtype}
-    arguments |= dict.fromkeys(("scalars", "moves"), np.float64)
+    arguments |= dict.fromkeys(("step_sizes", "rates", "scalars", "moves"), np.float64)
     arguments |= dict.fromkeys(("starts", "columns", "rows"), np.uint32)
     return Kernel(arguments, lambda program, seed: _Writer(program, recipe, seed).write())
 

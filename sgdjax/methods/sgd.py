@@ -22,7 +22,8 @@ SMALLEST_SHRINK = 64
 
 def settle_shrink(xp: Any, owed: Any, dtype: np.dtype) -> tuple[Any, Any]:
     """Split the ridge shrinkage owed so far into a part to apply now and a part to carry."""
-    paid = xp.where(owed < SMALLEST_SHRINK * float(jnp.finfo(dtype).eps), 0.0, owed)
+    smallest = SMALLEST_SHRINK * float(jnp.finfo(dtype).eps)
+    paid = xp.where((owed < smallest) & (owed > -smallest), 0.0, owed)
     return paid, owed - paid
 
 

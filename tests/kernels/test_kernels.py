@@ -7,10 +7,10 @@ import numpy as np
 import optax
 import pytest
 import scipy.sparse as sp
-from scipy.special import expit
+from scipy.special import expit, log_softmax
 
 import sgdjax as sj
-from sgdjax.kernels import dense
+from sgdjax.kernels import draws
 from sgdjax.kernels.evaluate import losses_and_gradients
 
 KEY, ROWS = jax.random.key(3), 37
@@ -95,6 +95,19 @@ def test_the_comparison_notices_a_slightly_different_step():
         assert_same_paths(other, run_case("plain", "general"))
 
 
+@pytest.mark.parametrize("storage", ["dense", "sparse"])
+def test_a_schedule_below_zero_is_taken_as_written(storage):
+    def step_size(step):
+        return 0.1 - 0.0005 * step
+
+    (features, targets), x = data(6), np.linspace(-0.5, 0.5, 6)
+    for step in range(300):
+        row = features[step % ROWS]
+        x = x - step_size(step) * ((row @ x - targets[step % ROWS]) * row + 0.5 * x)
+    problem = sj.LeastSquares(features, targets, l2=0.5, storage=storage)
+    np.testing.assert_allclose(study(problem, sgd(step_size, sj.Cyclic), 1, "fused").x[0], x, 1e-4)
+
+
 def test_the_lasso_has_exact_zeros():
     zeros = run_case("lasso", "auto").x == 0
     assert zeros.any()
@@ -117,6 +130,15 @@ def test_cpus_without_avx512(name, cpu, flag, monkeypatch):
     assert_same_paths(run_case(name, "fused", cpu), general)
 
 
+def test_a_cpu_that_is_unknown_or_newer_than_this_one_does_not_end_the_process(monkeypatch):
+    monkeypatch.setenv("SGDJAX_CPU", "Haswell")
+    with pytest.raises(ValueError, match="SGDJAX_CPU='Haswell' is not a processor"):
+        run_case("plain", "fused", "Haswell")
+    if runs_here("sse2"):
+        monkeypatch.setenv("SGDJAX_CPU", "sapphirerapids")
+        assert_same_paths(run_case("plain", "fused", "newer"), run_case("plain", "general"))
+
+
 def test_a_seed_does_not_depend_on_the_seed_count_or_the_recorded_steps():
     fewer = study(problem_of(sj.Logistic, 30), sgd(), 2, "fused", at=[300])
     np.testing.assert_array_equal(fewer.x, run_case("plain", "auto").x[:2])
@@ -126,14 +148,14 @@ def test_a_seed_does_not_depend_on_the_seed_count_or_the_recorded_steps():
     ("last", "stored"), [(255, np.uint8), (0.5, "f4"), (-1, "f4"), (256, "f4")]
 )
 def test_rows_are_kept_as_bytes_only_if_nothing_is_lost(last, stored, monkeypatch):
-    monkeypatch.setattr(dense, "_COMPACT_ABOVE", 0)
-    monkeypatch.setattr(dense, "_CACHED_MATRIX_BYTES", 0)
+    monkeypatch.setattr(draws, "_COMPACT_ABOVE", 0)
+    monkeypatch.setattr(draws, "_CACHED_MATRIX_BYTES", 0)
     features, signs = data(30)
     features = np.ceil(np.abs(features) * 9)
     features[-1, -1] = last
     problem, method = sj.Logistic(features, signs, l2=0.05), sgd(1e-4)
     assert_same_paths(study(problem, method, 37, "fused"), study(problem, method, 37, "general"))
-    assert dense._padded_rows(problem, 32).dtype == stored
+    assert draws.padded_rows(problem, 32).dtype == stored
 
 
 @pytest.mark.parametrize("kind", ["dense", "mostly zeros", "sparse", "sparse float32"])
@@ -152,14 +174,24 @@ def test_losses_and_gradients_have_float64_accuracy(kind):
     np.testing.assert_allclose(gradients, expected, atol=1e-14)
 
 
+def test_softmax_losses_and_gradients_equal_scipy():
+    features, labels = data(13, rows=203)[0], np.arange(203) % 3
+    x = np.random.default_rng(0).normal(size=(9, 13, 3)) * np.geomspace(1e-3, 1e4, 9)[:, None, None]
+    losses, gradients = losses_and_gradients(sj.Softmax(features, labels), x, True)
+    logs = log_softmax(features @ x, axis=-1)
+    np.testing.assert_allclose(losses, -logs[:, range(203), labels].mean(axis=1), rtol=1e-13)
+    expected = features.T @ (np.exp(logs) - np.eye(3)[labels]) / 203
+    np.testing.assert_allclose(gradients, expected, atol=1e-14)
+
+
 @pytest.mark.parametrize(
     ("problem", "method", "reason"),
     [
-        (problem_of(sj.Softmax, 3), sgd(), "not a built-in linear problem with one score"),
-        (problem_of(sj.Logistic, 3), optax.adam(0.1), "not SGD"),
-        (problem_of(sj.Logistic, 3), sgd(preconditioner=np.ones(3)), "preconditioner"),
+        (sj.Softmax(np.ones((300, 1)), np.arange(300)), sgd(), "at most 256 classes"),
+        (problem_of(sj.Logistic, 3), sj.SAGA(0.1, sampler=sj.Cyclic(2000)), "batches above 1,024"),
         (problem_of(sj.Logistic, 3), sgd(batch=lambda step: step + 1), "fixed batch size"),
-        (problem_of(sj.Logistic, 3), sj.Averaged(sgd(), weights=BOTTOU), "schedule of weights"),
+        (problem_of(sj.Logistic, 3, **SPARSE), sj.Averaged(sgd(), weights=BOTTOU), "of weights"),
+        (problem_of(sj.Logistic, 3, **SPARSE), optax.adam(0.1), "stored sparse, and .* not SGD"),
         (problem_of(sj.Logistic, 3, **SPARSE), sgd(momentum=0.5), "stored sparse"),
     ],
 )

@@ -6,6 +6,8 @@ import functools
 import hashlib
 import math
 import os
+import subprocess
+import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -21,13 +23,42 @@ from .program import Program
 _THREAD_WORK, _PART_WORK = 1e6, 2e8
 
 
+# Given a name that it does not know, LLVM ends the process, so another process tries it first.
+_TRY_CPU = """
+import sys
+from llvmlite import binding
+binding.initialize_native_target()
+binding.initialize_native_asmprinter()
+machine = binding.Target.from_default_triple().create_target_machine(cpu=sys.argv[1])
+machine.emit_object(binding.parse_assembly("define void @nothing() { ret void }"))
+"""
+
+
+@functools.cache
+def _is_known(cpu: str) -> bool:
+    trial = subprocess.run([sys.executable, "-c", _TRY_CPU, cpu], capture_output=True)
+    return trial.returncode == 0 and cpu.encode() not in trial.stderr
+
+
 def _target() -> tuple[str, str]:
     """The CPU to compile for; SGDJAX_CPU names an older one, such as haswell or x86-64."""
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
-    if chosen := os.environ.get("SGDJAX_CPU"):
-        return chosen, ""
-    return binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten()
+    chosen, features = os.environ.get("SGDJAX_CPU"), binding.get_host_cpu_features()
+    if not chosen:
+        return binding.get_host_cpu_name(), features.flatten()
+    if not _is_known(chosen):
+        raise ValueError(
+            f"SGDJAX_CPU={chosen!r} is not a processor that LLVM knows here; unset it, or give a "
+            f"name in lower case such as {binding.get_host_cpu_name()!r}."
+        )
+    # Instructions that this CPU lacks would end the process too.
+    return chosen, ",".join(f"-{name}" for name, is_there in features.items() if not is_there)
+
+
+def vector_bytes() -> int:
+    """The size of a vector register, or of the two that stand in for one."""
+    return 64 if "+avx512f" in _target()[1].split(",") else 32
 
 
 def _machine() -> Any:
@@ -85,13 +116,13 @@ class Kernel:
         signature = ctypes.CFUNCTYPE(None, *[ctypes.c_uint64] * (len(arguments) + 2))
         self._function = signature(self._engine.get_function_address("kernel"))
 
-    def __call__(self, items: int, work: float, **arguments: Any) -> None:
+    def __call__(self, items: int, work: float, /, **arguments: Any) -> None:
         """Run items 0..items-1. `work`, in multiply-adds, decides how they are shared out."""
-        key_bits = []
+        words = []
         for name, kind in self._kinds.items():
             value = arguments[name]
             assert kind is int or (value.dtype == kind and value.flags.c_contiguous), name
-            key_bits.append(int(value) if kind is int else value.ctypes.data)
+            words.append(int(value) if kind is int else value.ctypes.data)
         # Many short parts keep unequal cores busy, and Ctrl-C waits only for those under way.
         turns = math.ceil(work / (_PART_WORK * core_count()))
         parts = min(items, turns * core_count()) if work > _THREAD_WORK else 1
@@ -99,7 +130,7 @@ class Kernel:
 
         # A running part holds the arrays itself, since a second Ctrl-C abandons it.
         def run(part: int, _held: Any = arguments) -> None:
-            self._function(*edges[part : part + 2], *key_bits)
+            self._function(*edges[part : part + 2], *words)
 
         on_all_cores(run, range(parts))
 

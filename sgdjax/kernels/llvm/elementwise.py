@@ -1,6 +1,7 @@
 """The namespace `xp` inside a kernel: as much of NumPy as the losses and samplers use."""
 
 import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -16,13 +17,23 @@ def intrinsic(builder: ir.IRBuilder, name: str, result: ir.Type, arguments: list
     return builder.call(function, arguments)
 
 
+def suffix(dtype: np.dtype, lanes: int) -> str:
+    """How a type is spelt in the name of an intrinsic."""
+    return f"{f'v{lanes}' if lanes else ''}{dtype.kind}{8 * dtype.itemsize}"
+
+
+def call(name: str, *operands: Any) -> Value:
+    """One of LLVM's functions from floats to a float."""
+    values = aligned(*operands)
+    first = values[0]
+    name = f"llvm.{name}.{suffix(first.dtype, first.lanes)}"
+    result = intrinsic(first.builder, name, first.ir.type, [value.ir for value in values])
+    return Value(first.builder, result)
+
+
 def fma(factor: Any, other: Any, addend: Any) -> Value:
     """factor·other + addend, in one instruction where the CPU has it."""
-    values = aligned(factor, other, addend)
-    first = values[0]
-    name = f"llvm.fmuladd.{f'v{first.lanes}' if first.lanes else ''}f{8 * first.dtype.itemsize}"
-    call = intrinsic(first.builder, name, first.ir.type, [value.ir for value in values])
-    return Value(first.builder, call)
+    return call("fmuladd", factor, other, addend)
 
 
 def where(condition: Value, chosen: Any, otherwise: Any) -> Value:
@@ -39,7 +50,7 @@ def minimum(value: Value, other: Any) -> Value:
     return where(value > other, other, value)
 
 
-def _polynomial(x: Value, coefficients: list[Any]) -> Value:
+def polynomial(x: Value, coefficients: list[Any]) -> Value:
     """Estrin's scheme, whose depth is logarithmic: a step waits for this result."""
     while len(coefficients) > 1:
         pairs = zip(coefficients[::2], coefficients[1::2], strict=False)
@@ -50,9 +61,10 @@ def _polynomial(x: Value, coefficients: list[Any]) -> Value:
 
 
 def exp(x: Value) -> Value:
-    """For x <= 0. Results below the smallest normal number are rounded up to about that."""
+    """For x <= 0, which is all that the losses need; `functions.exp` takes any x."""
     info, integers = np.finfo(x.dtype), np.dtype(f"u{x.dtype.itemsize}")
-    x = maximum(x, (info.minexp + 1) * math.log(2))
+    # From here down the power of two has no exponent bits, and so is zero.
+    x = maximum(x, (info.minexp - 1) * math.log(2))
     # Adding this constant rounds to a whole number and leaves that number in the low bits.
     rounder = 1.5 * 2.0**info.nmant + (info.maxexp - 1)
     shifted = fma(x, 1 / math.log(2), rounder)
@@ -60,15 +72,19 @@ def exp(x: Value) -> Value:
     # log 2 in two parts, the first with few enough digits to multiply exactly.
     rest = fma(power, 2.1219444005469057e-4, fma(power, -0.693359375, x))
     terms = 8 if x.dtype == np.float32 else 14
-    series = _polynomial(rest, [1 / math.factorial(order) for order in range(terms)])
+    series = polynomial(rest, [1 / math.factorial(order) for order in range(terms)])
     return series * (shifted.view(integers) << info.nmant).view(x.dtype)
 
 
+def twice_atanh(ratio: Value) -> Value:
+    """log((1 + ratio)/(1 - ratio)), for a ratio within ±0.172."""
+    return ratio * polynomial(ratio * ratio, [2 / order for order in range(1, 22, 2)])
+
+
 def log1p(x: Value) -> Value:
-    """For 0 <= x <= 1, as 2·atanh of a ratio below 0.172."""
+    """For 0 <= x <= 1, which is all that the losses need; `functions.log1p` takes any x."""
     is_large = x > math.sqrt(2) - 1
-    ratio = where(is_large, x - 1, x) / where(is_large, x + 3, x + 2)
-    small = ratio * _polynomial(ratio * ratio, [2 / order for order in range(1, 22, 2)])
+    small = twice_atanh(where(is_large, x - 1, x) / where(is_large, x + 3, x + 2))
     return where(is_large, small + math.log(2), small)
 
 
@@ -79,12 +95,12 @@ def repeat(start: int, stop: int, body: Callable[[int, Any], Any], carry: Any) -
     return carry
 
 
-def lane_sums(vectors: list[Value]) -> Value:
+def lane_sums(vectors: list[Value], add: Callable[[Value, Value], Value] = operator.add) -> Value:
     """A vector of the sums of a power of two of vectors, always added in the same order."""
 
     def halved(first: Value, second: Value | None = None) -> Value:
         evens = np.arange(0, first.lanes * (1 if second is None else 2), 2)
-        return first.shuffle(evens, second) + first.shuffle(evens + 1, second)
+        return add(first.shuffle(evens, second), first.shuffle(evens + 1, second))
 
     wanted, parts = len(vectors), vectors[0].lanes
     while len(vectors) > 1:

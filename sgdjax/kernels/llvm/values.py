@@ -68,6 +68,9 @@ class Value:
     def __neg__(self) -> "Value":
         return Value(self.builder, self.builder.fneg(self.ir))
 
+    def __invert__(self) -> "Value":
+        return self ^ (True if self.dtype.kind == "b" else np.iinfo(self.dtype).max)
+
     def __bool__(self) -> bool:
         raise TypeError("a kernel value is not known yet; use `where` or `when`.")
 
@@ -75,7 +78,7 @@ class Value:
         """A wider or narrower type of the same kind, or integers as floats."""
         if self.dtype == dtype:
             return self
-        widens = np.dtype(dtype).itemsize > self.dtype.itemsize
+        widens = np.dtype(dtype).itemsize > self.dtype.itemsize or self.dtype.kind == "b"
         names = ("fptrunc", "fpext") if self.is_float else ("trunc", "zext")
         changes_kind = np.dtype(dtype).kind == "f" and not self.is_float
         convert = getattr(self.builder, "uitofp" if changes_kind else names[widens])
