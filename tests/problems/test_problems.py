@@ -115,19 +115,35 @@ def test_an_intercept_or_a_repeated_column_removes_strong_convexity():
     assert sj.constants(sj.LeastSquares(FEATURES[:, [0, 1, 1]], REAL)).strong_convexity == 0
 
 
+def searched_minimiser(learner, l1, size):
+    """SLSQP stalls at kinks, so each becomes a variable with two linear constraints."""
+    penalised, hinges = size - size // (WIDTH + 1), EXAMPLES * (learner is sj.Hinge)
+    x, sizes, losses = np.split(np.eye(size + penalised + hinges), [size, size + penalised])
+    above, least = [sizes - x[:penalised], sizes + x[:penalised]], [np.zeros(2 * penalised)]
+    if hinges:
+        above += [losses, losses + SIGNS[:, None] * WITH_ONES @ x]
+        least += [np.zeros(hinges), np.ones(hinges)]
+
+    def smooth(flat):
+        if hinges:
+            rest = np.average(losses @ flat, weights=WEIGHTS) + L2 / 2 * np.sum(flat[:WIDTH] ** 2)
+        else:
+            rest = objectives(learner, x @ flat).mean()
+        return rest + l1 * np.sum(sizes @ flat)
+
+    kinks = optimize.LinearConstraint(np.vstack(above), np.concatenate(least))
+    options = {"method": "SLSQP", "jac": "3-point", "tol": 1e-14, "constraints": kinks}
+    return x @ optimize.minimize(smooth, np.zeros(x.shape[1]), **options).x
+
+
 @each_learner
 @pytest.mark.parametrize("l1", [0, 0.1])
 def test_no_search_beats_the_certified_optimum(learner, l1):
     best = sj.optimum(weighted(learner, l1=l1))
-
-    def value(flat):
-        return objectives(learner, flat, l1).mean()
-
     assert best.certificate < 1e-11
-    assert best.value == pytest.approx(value(best.x), rel=1e-13)
-    options = {"method": "SLSQP", "tol": 1e-12, "options": {"maxiter": 500}}
-    searched = optimize.minimize(value, np.zeros(best.x.size), **options)
-    assert best.value - best.certificate <= searched.fun <= best.value + 1e-3
+    assert best.value == pytest.approx(objectives(learner, best.x, l1).mean(), rel=1e-13)
+    searched = objectives(learner, searched_minimiser(learner, l1, best.x.size), l1).mean()
+    assert best.value - best.certificate <= searched <= best.value + 1e-9
 
 
 @each_learner
