@@ -15,12 +15,11 @@ from ..methods.optax_method import as_method
 from ..problems.base import Problem, assembled, require_problem
 from ..sampling import Batch, draw_rows
 from .metrics import (
-    RUNNING_GRADIENT,
     Metrics,
     checked_steps,
+    from_probes,
     probe_step,
     resolve_metrics,
-    running_mean,
 )
 
 
@@ -138,13 +137,12 @@ def step(problem: Problem, method: Any, state: State) -> State:
 def _run(
     problem: Problem, method: Method, metrics: Metrics, state: State, at: jax.Array, steps: int
 ) -> tuple[State, dict[str, jax.Array]]:
-    has_probe = RUNNING_GRADIENT in metrics.names
-    pointwise = metrics.only(name for name in metrics.names if name != RUNNING_GRADIENT)
+    has_probe, pointwise = bool(metrics.probed), metrics.only(metrics.pointwise)
     # Padded with the start of the first interval, and with a step that never comes.
     edges = jnp.concatenate([jnp.zeros(1, at.dtype), at, jnp.full(1, -1, at.dtype)])
 
     def measure(state: State, probe: PyTree) -> dict[str, jax.Array]:
-        probed = metrics.only([RUNNING_GRADIENT] * has_probe)(problem, probe, state.context)
+        probed = metrics.only(metrics.probed)(problem, probe, state.context)
         return pointwise(problem, state.parameters, state.context) | probed
 
     def record(state: State, probe: PyTree, slot: jax.Array, values: Any) -> tuple[Any, Any]:
@@ -186,14 +184,14 @@ def run(
     Args:
         at: the steps to record; by default 0 and about 50 log-spaced ones, the last included.
         metrics: names among "objective", "gap", "grad_norm_sq", "distance_sq",
-            "mean_grad_norm_sq", "risk" and "error", and your own functions of x, alone or as
-            `{name: function}`. By default, those of the first four that the problem has.
+            "mean_grad_norm_sq", "tail_gap", "risk" and "error", and your own functions of x, alone
+            or as `{name: function}`. By default, those of the first four that the problem has.
     """
     method = checked_method(problem, method)
     steps, at = checked_steps(steps, at)
     state = init(problem, method, x0, key=key)
     chosen = resolve_metrics(problem, example_start(x0), metrics)
     state, values = _run(problem, method, chosen, state, at.astype(np.int32), steps)
-    if RUNNING_GRADIENT in values:
-        values[RUNNING_GRADIENT] = running_mean(jnp, values[RUNNING_GRADIENT], at)
+    for name in chosen.probed:
+        values[name] = from_probes(jnp, name, values[name], at, state.key_bits)
     return Result(state, values, tuple(at.tolist()))

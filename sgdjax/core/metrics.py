@@ -1,7 +1,8 @@
 """What a run records, and at which steps."""
 
+import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 import equinox as eqx
 import jax
@@ -15,11 +16,14 @@ from ..base.trees import PyTree, Sealed
 from ..problems.base import Problem, assembled
 from ..problems.facts import NoOptimum
 
-# |∇f|² averaged over all earlier steps, estimated without bias from one random step an interval.
-RUNNING_GRADIENT = "mean_grad_norm_sq"
+# Means over earlier steps, each estimated without bias from one random step an interval:
+# |∇f|² over all of them, and the gap over their second half.
+RUNNING_GRADIENT, TAIL_GAP = PROBED = ("mean_grad_norm_sq", "tail_gap")
 POINTWISE = ("objective", "gap", "grad_norm_sq", "distance_sq")
-BUILT_IN = (*POINTWISE, RUNNING_GRADIENT)
-_NEED_OPTIMUM = ("gap", "distance_sq")
+BUILT_IN = (*POINTWISE, *PROBED)
+_NEED_OPTIMUM = ("gap", "distance_sq", TAIL_GAP)
+# Programs older than "tail_gap" may have given that name to a function of their own.
+_RESERVED = (*POINTWISE, RUNNING_GRADIENT)
 
 
 def recorded_steps(steps: int, at: Any) -> np.ndarray:
@@ -56,11 +60,53 @@ def probe_step(xp: Any, key_bits: Any, start: Any, stop: Any) -> Any:
     return (start + word % xp.maximum(stop - start, 1)).astype(xp.int32)
 
 
-def running_mean(xp: Any, probed: Any, at: np.ndarray) -> Any:
-    """From one probe in each interval before a recorded step to the mean over all of them."""
+def _running_mean(xp: Any, probed: Any, at: np.ndarray) -> Any:
     shares = np.diff(at, prepend=0) / max(at[-1], 1)
     totals = xp.cumsum(xp.where(shares > 0, probed, 0) * shares, axis=-1)
     return xp.where(at > 0, totals * (max(at[-1], 1) / np.maximum(at, 1)), probed)
+
+
+def _range_sums(xp: Any, terms: Any, first: np.ndarray, counts: np.ndarray) -> Any:
+    """Sums over runs of columns. A difference of running totals would lose a late, tiny gap."""
+    total, width, last = xp.zeros_like(terms), 1, len(first) - 1
+    while (counts >= width).any():
+        is_used = counts & width > 0
+        total = xp.where(is_used, total + terms[..., first.clip(max=last)], total)
+        terms = terms + terms[..., (np.arange(last + 1) + width).clip(max=last)]
+        first, width = first + is_used * width, 2 * width
+    return total
+
+
+def _tail_mean(xp: Any, probed: Any, at: np.ndarray, key_bits: Any) -> Any:
+    """A probe stands for its whole interval if it fell inside the window, and else for nothing."""
+    starts, half = np.append(0, at[:-1]), at // 2
+    lengths, windows = (
+        np.maximum(each, 1).astype(probed.dtype) for each in (at - starts, at - half)
+    )
+    terms = xp.maximum(probed, 0) * lengths
+    # The interval in which each window begins; step 0 has no window, and shows its own gap.
+    edge = np.minimum(np.searchsorted(at, half, side="right"), np.arange(len(at)))
+    key_bits = xp.broadcast_to(key_bits[..., None, :], (*probed.shape, 2))
+    is_inside = probe_step(xp, key_bits, starts[edge], at[edge]) >= half.astype(np.int32)
+    whole = _range_sums(xp, terms, edge + 1, np.arange(len(at)) - edge)
+    return (whole + xp.where(is_inside, terms[..., edge], 0)) / windows
+
+
+def from_probes(xp: Any, name: str, probed: Any, at: np.ndarray, key_bits: Any) -> Any:
+    """From the probe in each interval before a recorded step to the mean that `name` stands for."""
+    if name == TAIL_GAP:
+        return _tail_mean(xp, probed, at, key_bits)
+    return _running_mean(xp, probed, at)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class HostMetric:
+    """A metric that NumPy computes for many seeds at once, as `function(step, x[seed, ...])`."""
+
+    function: Callable[[int, np.ndarray], np.ndarray]
+
+    def __call__(self, x: PyTree) -> NoReturn:
+        raise TypeError("this metric runs on the host; record it with monte_carlo, outside jit.")
 
 
 class Metrics(eqx.Module):
@@ -71,13 +117,27 @@ class Metrics(eqx.Module):
     def only(self, names: Any) -> "Metrics":
         return Metrics(tuple(names), self.functions, self.minimiser)
 
+    @property
+    def built_in(self) -> tuple[str, ...]:
+        own = self.functions.open()
+        return tuple(name for name in self.names if name in BUILT_IN and name not in own)
+
+    @property
+    def probed(self) -> tuple[str, ...]:
+        """The names that are measured at the probes, and not at the recorded steps."""
+        return tuple(name for name in self.built_in if name in PROBED)
+
+    @property
+    def pointwise(self) -> tuple[str, ...]:
+        return tuple(name for name in self.names if name not in self.probed)
+
     def __call__(self, problem: Problem, parameters: PyTree, context: Any) -> dict[str, jax.Array]:
         problem, own = problem.for_run(context), self.functions.open()
 
         def measure(name: str) -> Any:
             if name in own:
                 return own[name](assembled(parameters, context))
-            if name == "gap":
+            if name in ("gap", TAIL_GAP):
                 return problem.excess(parameters, trees.cast_like(self.minimiser, parameters))
             if name == "distance_sq":
                 return trees.norm_sq(
@@ -106,7 +166,7 @@ def _requested(problem: Problem, metrics: Any) -> dict[str, Callable[..., Any] |
                     f"metrics has {function!r}; use one of {', '.join(known)}, or your own "
                     "function of x as {'name': function}."
                 )
-            if not isinstance(name, str) or not name or name in BUILT_IN or name in found:
+            if not isinstance(name, str) or not name or name in _RESERVED or name in found:
                 raise ValueError(
                     f"metrics has a function named {name!r}, which is empty or taken; "
                     "name it as {'name': function}."
@@ -120,7 +180,7 @@ def resolve_metrics(problem: Problem, x0: PyTree | None, metrics: Any) -> Metric
     is_default = metrics is None
     requested = _requested(problem, problem.default_metrics if is_default else metrics)
     minimiser = None
-    if any(name in requested for name in _NEED_OPTIMUM):
+    if any(name in _NEED_OPTIMUM and own is None for name, own in requested.items()):
         try:
             minimiser = problem.minimiser_for(x0)
         except NoOptimum as error:

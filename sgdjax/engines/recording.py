@@ -8,7 +8,7 @@ from jax.sharding import Mesh
 
 from ..base.precision import float64_on_host, in_float64
 from ..base.trees import PyTree
-from ..core.metrics import BUILT_IN, RUNNING_GRADIENT, Metrics
+from ..core.metrics import BUILT_IN, RUNNING_GRADIENT, TAIL_GAP, HostMetric, Metrics
 from ..kernels.choice import has_compiled_loss
 from ..problems.base import Problem, linear_model
 from ..problems.host import DENSE_WIDTH, HostLinear
@@ -41,7 +41,8 @@ def _is_small_quadratic(host: HostLinear) -> bool:
 
 def _measure_linear(problem: Any, x: np.ndarray, names: list[str]) -> dict[str, np.ndarray]:
     x, axes, found = np.asarray(x, np.float64), tuple(range(1, x.ndim)), {}
-    best = linear_optimum(problem.linear_model()) if {"gap", "distance_sq"} & set(names) else None
+    needs_optimum = {"gap", TAIL_GAP, "distance_sq"} & set(names)
+    best = linear_optimum(problem.linear_model()) if needs_optimum else None
     if best is not None:
         found["distance_sq"] = np.sum((x - best.x) ** 2, axis=axes)
     if names == ["distance_sq"]:
@@ -62,7 +63,7 @@ def _measure_linear(problem: Any, x: np.ndarray, names: list[str]) -> dict[str, 
         if best is not None:
             found["gap"] = np.maximum(found["objective"] - best.value, 0)
     found["grad_norm_sq"] = found[RUNNING_GRADIENT] = np.sum(gradients**2, axis=axes)
-    return {name: found[name] for name in names}
+    return {name: found["gap" if name == TAIL_GAP else name] for name in names}
 
 
 def _measure_seeds(problem: Problem, metrics: Metrics, parameters: PyTree, context: Any) -> Any:
@@ -81,15 +82,20 @@ def _measure_piece(mesh: Mesh | None, *arguments: Any) -> Any:
     return over_seeds(_measure_seeds, mesh, (SHARED, SHARED, BY_SEED, BY_SEED), BY_SEED)(*arguments)
 
 
-def _measure(engine: Engine, metrics: Metrics, piece: Piece) -> dict[str, Any]:
-    problem, found = engine.job.problem, {}
+def _measure(engine: Engine, metrics: Metrics, piece: Piece, step: int) -> dict[str, Any]:
+    problem, own = engine.job.problem, metrics.functions.open()
+    found = {
+        name: own[name].function(step, np.asarray(piece[0]))
+        for name in metrics.names
+        if isinstance(own.get(name), HostMetric)
+    }
     is_linear = linear_model(problem) is not None
-    on_the_host = BUILT_IN if is_linear else ("gap",)
-    precise = [name for name in metrics.names if name in on_the_host]
-    others = [name for name in metrics.names if name not in on_the_host]
+    on_the_host = BUILT_IN if is_linear else ("gap", TAIL_GAP)
+    precise = [name for name in metrics.built_in if name in on_the_host]
+    others = [name for name in metrics.names if name not in (*precise, *found)]
     if others:
         arguments = (engine.problem, metrics.only(others), *piece)
-        found = jax.block_until_ready(_measure_piece(engine.mesh, *arguments))
+        found |= jax.block_until_ready(_measure_piece(engine.mesh, *arguments))
     if precise and is_linear:
         with np.errstate(all="ignore"):
             found |= _measure_linear(problem, piece[0], precise)
@@ -107,10 +113,9 @@ def is_finite(xp: Any, parameters: PyTree) -> Any:
 
 def record(metrics: Metrics, engine: Engine, step: int) -> tuple[Any, np.ndarray]:
     """Every metric for every seed, and which seeds' iterates are finite."""
-    pieces = engine.pieces()
-    pointwise = metrics.only(name for name in metrics.names if name != RUNNING_GRADIENT)
-    found = engine.joined([_measure(engine, pointwise, piece) for piece in pieces])
-    if RUNNING_GRADIENT in metrics.names:
-        probes, probed = engine.pieces(probes=step > 0), metrics.only([RUNNING_GRADIENT])
-        found |= engine.joined([_measure(engine, probed, piece) for piece in probes])
+    pieces, pointwise = engine.pieces(), metrics.only(metrics.pointwise)
+    found = engine.joined([_measure(engine, pointwise, piece, step) for piece in pieces])
+    if metrics.probed:
+        probes, probed = engine.pieces(probes=step > 0), metrics.only(metrics.probed)
+        found |= engine.joined([_measure(engine, probed, piece, step) for piece in probes])
     return found, engine.joined([is_finite(np, parameters) for parameters, _ in pieces])

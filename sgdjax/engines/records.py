@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from ..core.metrics import BUILT_IN, RUNNING_GRADIENT, running_mean
+from ..core.metrics import BUILT_IN, Metrics, from_probes
 
 
 def with_divergence(
@@ -44,16 +44,17 @@ class Records:
         self.is_closed = True
 
     def outcome(
-        self, names: tuple[str, ...], finite_now: np.ndarray, step: int
+        self, metrics: Metrics, key_bits: np.ndarray, finite_now: np.ndarray, step: int
     ) -> tuple[dict[str, np.ndarray], np.ndarray, np.ndarray]:
         """The metrics so far, where each seed diverged, and the steps of the columns."""
         at = self.at[: self.filled]
         kept = np.isin(at, self.shown if self.is_closed else at)
         values = {}
-        for name in names if self.filled else ():
+        for name in metrics.names if self.filled else ():
             value = self.values.pop(name) if self.is_closed else self.values[name]
             value = value[:, : self.filled]
-            value = running_mean(np, value, at) if name == RUNNING_GRADIENT else value
+            if name in metrics.probed:
+                value = from_probes(np, name, value, at, key_bits)
             values[name] = np.ascontiguousarray(value[:, kept])
         finite = np.column_stack([self.finite[:, : self.filled][:, kept], finite_now])
         values, diverged_at = with_divergence(np, values, finite, at[kept], step)

@@ -12,7 +12,7 @@ from ..base.tables import Table
 from ..base.trees import PyTree
 from ..core.arguments import MethodLike, MetricsLike, Steps
 from ..core.loop import checked_method, checked_start, example_start
-from ..core.metrics import RUNNING_GRADIENT, Metrics, checked_steps, resolve_metrics
+from ..core.metrics import Metrics, checked_steps, resolve_metrics
 from ..engines.base import Job
 from ..engines.driver import Driver, require_backend
 from ..engines.memory import require_memory
@@ -82,7 +82,7 @@ class Cost(BySeed):
 
 def _one_metric(problem: Problem, x0: PyTree | None, metric: MetricsLike) -> Metrics:
     chosen = resolve_metrics(problem, x0, metric)
-    if metric is None or len(chosen.names) != 1 or RUNNING_GRADIENT in chosen.names:
+    if metric is None or len(chosen.names) != 1 or chosen.probed:
         raise ValueError(
             f"metric={metric!r} is not one function of the current x; pass a name such as 'gap', "
             "or a function such as test.risk."

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ..base.errors import named
-from ..core.metrics import RUNNING_GRADIENT, Metrics
+from ..core.metrics import Metrics
 from ..engines.base import Engine
 from ..engines.records import Records
 from ..storage.archive import PathLike, Unusable, reading, writable_path
@@ -30,7 +30,7 @@ class Checkpoint:
         self.engine, self.steps = engine, setup.steps
         self.settings = study_settings(setup, key, seeds, metrics.names, engine.name)
         self.metrics_hash = metrics_fingerprint(setup.problem, setup.method, setup.x0, metrics)
-        self.has_probes = RUNNING_GRADIENT in metrics.names
+        self.probed = metrics.probed
         self.due = time.monotonic() + _INTERVAL_SECONDS
 
     def _refusal(self, reason: str, way_out: str) -> Unusable:
@@ -54,8 +54,8 @@ class Checkpoint:
         """The steps to record, given that those behind the checkpoint cannot be visited again."""
         step, fixed = past.settings["steps"], list(past.recorded)
         free_from = step
-        if self.has_probes and step > max(fixed, default=0):
-            # The running mean has drawn its probes for the interval that ends at `pending`.
+        if self.probed and step > max(fixed, default=0):
+            # The probes have been drawn for the interval that ends at `pending`.
             free_from = pending
             fixed += [pending] if pending < self.steps else []
         if free_from > self.steps:
@@ -90,7 +90,8 @@ class Checkpoint:
                 "resume it where it was written",
             )
         records = self._plan(past, pending, wanted, is_default)
-        values = past.values | ({} if probed is None else {RUNNING_GRADIENT: probed})
+        raw = () if probed is None else np.hsplit(probed, len(self.probed))
+        values = past.values | dict(zip(self.probed, raw, strict=False))
         for column in range(len(past.recorded)):
             records.add({name: each[:, column] for name, each in values.items()}, finite[:, column])
         self.engine.restore(state, past.settings["steps"])
@@ -103,7 +104,8 @@ class Checkpoint:
     def write(self, so_far: Study, records: Records, step: int) -> None:
         began, done = time.monotonic(), records.filled
         archive = so_far._archive(self.settings | {"steps": step})
-        probed = records.values[RUNNING_GRADIENT][:, :done] if self.has_probes and done else None
+        raw = [records.values[name][:, :done] for name in self.probed if done]
+        probed = np.hstack(raw) if raw else None
         parts = (self.engine.snapshot(), records.finite[:, :done], probed)
         archive.header["checkpoint"] = {
             "metrics": self.metrics_hash,

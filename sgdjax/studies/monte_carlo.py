@@ -14,7 +14,7 @@ from ..base.settings import count
 from ..base.trees import PyTree
 from ..core.arguments import MethodLike, MetricsLike, Steps
 from ..core.loop import Result, checked_method, checked_start, example_start, run
-from ..core.metrics import RUNNING_GRADIENT, checked_steps, resolve_metrics
+from ..core.metrics import Metrics, checked_steps, resolve_metrics
 from ..engines.base import Engine, Job
 from ..engines.devices import BY_SEED, Devices, Processes, checked_devices, over_seeds, seed_mesh
 from ..engines.driver import Driver, require_backend
@@ -75,10 +75,11 @@ def _traced_study(
 
 
 def _study_so_far(
-    setup: Setup, job: Job, engine: Engine, names: tuple[str, ...], records: Records, step: int
+    setup: Setup, job: Job, engine: Engine, metrics: Metrics, records: Records, step: int
 ) -> Study:
     parameters, frozen = engine.outcome()
-    values, diverged_at, at = records.outcome(names, is_finite(np, parameters), step)
+    key_bits = engine.joined([engine.key_bits])
+    values, diverged_at, at = records.outcome(metrics, key_bits, is_finite(np, parameters), step)
     recorded = tuple(at.tolist())
     return Study(values, parameters, frozen, diverged_at, job.key, recorded, engine.name, setup)
 
@@ -148,10 +149,10 @@ def monte_carlo(
     _require_memory(job, len(at))
     chosen = resolve_metrics(problem, example_start(x0), metrics)
     _require_memory(job, len(at) * len(chosen.names))
-    job = dataclasses.replace(job, with_probes=RUNNING_GRADIENT in chosen.names)
+    job = dataclasses.replace(job, with_probes=bool(chosen.probed))
     driver = Driver(job, backend)
     engine, records, reached = driver.engine, Records(seeds, at), 0
-    so_far = functools.partial(_study_so_far, setup, job, engine, chosen.names)
+    so_far = functools.partial(_study_so_far, setup, job, engine, chosen)
     kept = None if checkpoint is None else Checkpoint(checkpoint, setup, key, seeds, chosen, engine)
     if kept is not None:
         exists = kept.path.exists()
