@@ -9,6 +9,7 @@ the variance at the optimum, c the batch's variance over one example's, L_c = cÂ
 Î´_k the expected gap and r_k the expected squared distance from the optimum.
 """
 
+from .theory.band import band, tail_mean
 from .theory.catalogue.convex import (
     convex_average,
     distance,
@@ -32,6 +33,7 @@ from .theory.descent import any_descent, descent
 __all__ = [
     "Bound",
     "any_descent",
+    "band",
     "convex_average",
     "decreasing_step",
     "descent",
@@ -46,5 +48,6 @@ __all__ = [
     "nonsmooth_strongly_convex",
     "proximal",
     "strongly_convex",
+    "tail_mean",
     "variance_reduced",
 ]

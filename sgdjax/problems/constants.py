@@ -10,22 +10,7 @@ from .solver import linear_optimum
 
 def _smoothness(host: HostLinear) -> float:
     bound = host.loss.curvature_bound
-    if bound == np.inf:
-        return np.inf
-    if host.width <= DENSE_WIDTH:
-        envelope = bound * host.covariance + host.l2 * np.diag(host.mask)
-        return float(np.linalg.eigvalsh(envelope)[-1])
-    if not host.row_norms_sq.any():
-        return host.l2
-
-    from scipy.sparse.linalg import LinearOperator, eigsh
-
-    def product(vector: np.ndarray) -> np.ndarray:
-        return bound * host.pull_back(host.matrix @ vector) + host.l2 * host.mask * vector
-
-    operator = LinearOperator((host.width, host.width), product, dtype=float)
-    start = np.random.default_rng(0).standard_normal(host.width)
-    return float(eigsh(operator, 1, v0=start, tol=1e-10, return_eigenvectors=False)[0])
+    return bound if bound == np.inf else host.top_eigenvalue(bound, host.l2)
 
 
 def _max_smoothness(host: HostLinear) -> float:

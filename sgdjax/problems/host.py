@@ -83,6 +83,23 @@ class HostLinear:
             total += block.T @ by_row(factors[start : start + 8192], block)
         return total
 
+    def top_eigenvalue(self, scale: float, ridge: float) -> float:
+        """The largest eigenvalue of scale·covariance plus `ridge` on the penalised entries."""
+        if self.width <= DENSE_WIDTH:
+            envelope = scale * self.covariance + ridge * np.diag(self.mask)
+            return float(np.linalg.eigvalsh(envelope)[-1])
+        if not self.row_norms_sq.any():
+            return ridge
+
+        from scipy.sparse.linalg import LinearOperator, eigsh
+
+        def product(vector: np.ndarray) -> np.ndarray:
+            return scale * self.pull_back(self.matrix @ vector) + ridge * self.mask * vector
+
+        operator = LinearOperator((self.width, self.width), product, dtype=float)
+        start = np.random.default_rng(0).standard_normal(self.width)
+        return float(eigsh(operator, 1, v0=start, tol=1e-10, return_eigenvectors=False)[0])
+
     def squares_times(self, vector: np.ndarray, *, by_column: bool) -> np.ndarray:
         """The product of the entrywise square of the matrix (or of its transpose) and a vector."""
         if not is_sparse(self.matrix):

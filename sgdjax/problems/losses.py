@@ -1,7 +1,7 @@
 """Losses of a linear model's score, each written once.
 
 `xp` is the array namespace: `jax.numpy` on the general path, `numpy` on the host, and the
-kernel builder inside a fused kernel. `dual` runs on the host only.
+kernel builder inside a fused kernel. `cap` and `dual` run on the host only.
 """
 
 import abc
@@ -17,6 +17,11 @@ def soft_threshold(xp: Any, values: Any, amount: Any) -> Any:
 
 def _entropy_term(probabilities: np.ndarray) -> np.ndarray:
     return probabilities * np.log(np.where(probabilities > 0, probabilities, 1))
+
+
+def _logistic_cap(scores: np.ndarray) -> np.ndarray:
+    sizes = np.maximum(np.abs(scores), 1e-100)
+    return np.tanh(sizes / 2) / (2 * sizes)
 
 
 class Loss(eqx.Module):
@@ -36,6 +41,10 @@ class Loss(eqx.Module):
 
     def curvature(self, xp: Any, scores: Any, targets: Any) -> Any:
         return xp.zeros_like(scores)
+
+    def cap(self, scores: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        """For each row, an h with φ(z + t) ≤ φ(z) + φ'(z)·t + h·|t|²/2 for every t."""
+        return np.full(len(scores), self.curvature_bound)
 
     @abc.abstractmethod
     def dual(self, slopes: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -78,6 +87,9 @@ class HuberLoss(Loss):
     def curvature(self, xp: Any, scores: Any, targets: Any) -> Any:
         return xp.where(xp.abs(scores - targets) <= self.threshold, 1.0, 0.0)
 
+    def cap(self, scores: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        return self.threshold / np.maximum(np.abs(scores - targets), self.threshold)
+
     def dual(self, slopes: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         slopes = np.clip(slopes, -self.threshold, self.threshold)
         return slopes, slopes * (slopes / 2 + targets)
@@ -108,6 +120,9 @@ class LogisticLoss(Loss):
         odds = self._small_odds(xp, scores)
         return odds / (1 + odds) ** 2
 
+    def cap(self, scores: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        return _logistic_cap(scores)
+
     def dual(self, slopes: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         doubt = np.clip(-targets * slopes, 0, 1)
         return -targets * doubt, _entropy_term(doubt) + _entropy_term(1 - doubt)
@@ -129,6 +144,9 @@ class HingeLoss(Loss):
 
     def slope(self, xp: Any, scores: Any, targets: Any) -> Any:
         return xp.where(targets * scores > self.margin, 0.0, -targets)
+
+    def cap(self, scores: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        return 1 / (2 * np.abs(self.margin - targets * scores))
 
     def dual(self, slopes: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         support = np.clip(-targets * slopes, 0, 1)
@@ -177,6 +195,10 @@ class SoftmaxLoss(Loss):
 
     def slope(self, xp: Any, scores: Any, targets: Any) -> Any:
         return xp.exp(self.log_probabilities(xp, scores)) - self._is_target(xp, scores, targets)
+
+    def cap(self, scores: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        rest = np.sum(np.exp(scores - scores.max(axis=-1, keepdims=True)), axis=-1) - 1
+        return 2 * _logistic_cap(np.log(np.minimum(rest + 1e-15 * scores.shape[-1], 1)))
 
     def dual(self, slopes: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         chosen = self._is_target(np, slopes, targets)

@@ -20,6 +20,15 @@ ROUNDING = 4 * float(np.finfo(np.float32).eps)
 _STRETCH = 2**18
 
 
+def recur(first: float, factors: np.ndarray, added: np.ndarray) -> np.ndarray:
+    """y_0..y_n, where y_0 = `first` and y_{k+1} = max(factors_k, 0)·y_k + added_k."""
+    from scipy.linalg.blas import dtbsv
+
+    bands = np.empty((2, len(added) + 1), order="F")
+    bands[1, :-1] = -np.maximum(factors, 0)
+    return dtbsv(1, bands, np.concatenate([[first], added]), lower=True, diag=True)
+
+
 class Stretch(NamedTuple):
     """Consecutive steps k, with their α_k and their c_k (batch variance over one example's)."""
 
@@ -158,13 +167,10 @@ class Dynamics:
             return first * np.exp(exponent) + added * np.expm1(exponent) / (factor - 1)
 
         def stepwise(steps: np.ndarray) -> np.ndarray:
-            from scipy.linalg import solve_banded
-
             found, last = np.full(steps.shape, first), first
             for stretch in self.stretches(int(steps.max())):
                 factors, added, _ = np.broadcast_arrays(*rule(stretch), stretch.steps)
-                bands = np.stack([np.ones(len(added) + 1), np.append(-np.maximum(factors, 0), 0)])
-                values = solve_banded((1, 0), bands, np.append(last, added), check_finite=False)
+                values = recur(last, factors, added)
                 inside = (steps > stretch.steps[0]) & (steps <= stretch.steps[-1] + 1)
                 found[inside], last = values[steps[inside] - stretch.steps[0]], values[-1]
             return found

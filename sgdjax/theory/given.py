@@ -31,6 +31,8 @@ class Given(Dynamics):
         super().__init__(start.problem, method, max(look, _FIRST_LOOK) if steps is None else steps)
         self.start, self.steps = start, steps
         self._at = np.array([self.horizon] if at is None else at)
+        # Work that several theorems have in common, kept by whichever comes first.
+        self.shared: dict[str, Any] = {}
 
     @functools.cached_property
     def holds_for_ever(self) -> bool:

@@ -19,10 +19,11 @@ from tests.theory_references import (
 
 STEPS = 60
 ONE = np.ones(1)
+CLASSICAL = [name for name in CATALOGUE if name not in ("band", "tail_mean")]
 
 
 def applying(problem, method, x0, **options):
-    for name in CATALOGUE:
+    for name in CLASSICAL:
         with contextlib.suppress(sj.HypothesesNotMet):
             yield getattr(bounds, name)(problem, method, x0, **options)
 
@@ -74,7 +75,7 @@ def test_no_bound_is_exceeded_by_the_exact_expectation():
                     closest[bound.name] = max(closest.get(bound.name, 0), ratio)
                     bases.add(bound.basis)
     others = {"nonsmooth", "nonsmooth_strongly_convex", "proximal", "variance_reduced"}
-    assert set(closest) == set(CATALOGUE) - others
+    assert set(closest) == set(CLASSICAL) - others
     # Bounds that were far too high would pass the check above.
     assert min(closest.values()) > 0.05
     assert min(closest[name] for name in ("distance", "master_recursion", "strongly_convex")) > 0.9
@@ -223,7 +224,7 @@ def fitting_methods(steepest, convexity, scale=1, sampler=None):
     }
 
 
-@pytest.mark.parametrize("name", CATALOGUE)
+@pytest.mark.parametrize("name", CLASSICAL)
 def test_each_theorem_refuses_when_a_hypothesis_is_broken(name):
     rows, targets, _ = random_rows(0, 40)
     l1, prove = 0.01 * (name == "proximal"), getattr(bounds, name)

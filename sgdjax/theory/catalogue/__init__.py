@@ -1,5 +1,6 @@
 """Every theorem by its name, in the order in which reports list them."""
 
+from ..band import band, tail_mean
 from ..given import Theorem
 from .convex import (
     convex_average,
@@ -22,6 +23,8 @@ from .smooth import (
 CATALOGUE: dict[str, Theorem] = {
     each.__name__: each
     for each in (
+        band,
+        tail_mean,
         nonconvex,
         strongly_convex,
         decreasing_step,
