@@ -1,6 +1,7 @@
 """Pytrees as vectors, and pytrees that hold more than arrays."""
 
 import abc
+import dataclasses
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import equinox as eqx
@@ -88,6 +89,17 @@ def coarsest_dtype(x: PyTree) -> np.dtype:
 
 def flat_on_host(x: PyTree) -> np.ndarray:
     return np.concatenate([np.ravel(np.asarray(leaf, np.float64)) for leaf in jax.tree.leaves(x)])
+
+
+def functions_in(tree: PyTree) -> tuple[object, ...]:
+    """The functions that a tree holds, in static fields too. The library's own do not count."""
+    found: list[object] = []
+    for node in jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, eqx.Module)):
+        if isinstance(node, eqx.Module):
+            found += functions_in([getattr(node, each.name) for each in dataclasses.fields(node)])
+        elif callable(node) and not str(getattr(node, "__module__", "")).startswith("sgdjax."):
+            found.append(node)
+    return tuple(found)
 
 
 class Sealed(Module):

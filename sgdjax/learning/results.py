@@ -5,6 +5,7 @@ import math
 
 import numpy as np
 
+from ..base.immutable import Immutable
 from ..base.tables import Tabular
 from ..engines.memory import require_memory
 from ..studies.statistics import hall_interval
@@ -13,14 +14,14 @@ MAX_SEEDS = 100_000
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class BySeed(Tabular):
+class BySeed(Tabular, Immutable):
     _values: dict[str, np.ndarray]
 
     def __getitem__(self, name: str) -> np.ndarray:
         """The quantity for every seed, along axis 0."""
         if name not in self._values:
             raise KeyError(f"{name!r} is unknown; use one of {', '.join(self._values)}.")
-        return self._values[name]
+        return self._values[name].copy()
 
     def mean(self, name: str) -> np.ndarray:
         """The mean over the seeds."""

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import json
 import os
+import secrets
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -21,6 +22,7 @@ FORMAT = "sgdjax study"
 VERSION = 1
 
 PathLike = str | os.PathLike[str]
+Checksums = tuple[int, ...]
 
 
 def writable_path(name: str, path: PathLike) -> Path:
@@ -37,16 +39,50 @@ def writable_path(name: str, path: PathLike) -> Path:
     return found
 
 
+class Unusable(ValueError):
+    """A file that cannot serve, with the reason already in words."""
+
+
+class Overtaken(Exception):
+    """Another writer has put its own file where this one was to go."""
+
+
+def _checksums(bundle: zipfile.ZipFile) -> Checksums:
+    return tuple(member.CRC for member in bundle.infolist())
+
+
+def _is_among(path: Path, known: list[Checksums]) -> bool:
+    with contextlib.suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as bundle:
+        return _checksums(bundle) in known
+    return False
+
+
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """A file that takes the place of `path` only once it is complete."""
-    partial = path.with_name(f".{path.name[:100]}.{os.getpid()}.partial")
+def _alone_in(folder: Path) -> Iterator[None]:
+    """Make writers take turns, where the system and the disk can lock a folder."""
+    with contextlib.ExitStack() as held:
+        with contextlib.suppress(ImportError, OSError):
+            import fcntl
+
+            handle = os.open(folder, os.O_RDONLY)
+            held.callback(os.close, handle)
+            fcntl.flock(handle, fcntl.LOCK_EX)
+        yield
+
+
+@contextlib.contextmanager
+def replacing(path: Path, only: list[Checksums] | None = None) -> Iterator[IO[bytes]]:
+    """A file that takes the place of `path` once it is complete, and of no archive but `only`."""
+    partial = path.with_name(f".{path.name[:50]}.{secrets.token_hex(8)}.partial")
     try:
-        with partial.open("wb") as file:
+        with partial.open("xb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(path)
+        with _alone_in(path.parent):
+            if only is not None and path.exists() and not _is_among(path, only):
+                raise Overtaken
+            partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
 
@@ -55,6 +91,8 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
 class Archive:
     header: dict[str, Any] = dataclasses.field(default_factory=dict)
     arrays: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    # Of the file that this was read from or written to. They tell it from any other.
+    checksums: Checksums = ()
 
     def put(self, folder: str, tree: PyTree) -> Any:
         """Store the arrays of a pytree, and return its outline for the header."""
@@ -83,22 +121,19 @@ class Archive:
             return tuple(self.get(child) for child in outline["tuple"])
         return [self.get(child) for child in outline["list"]]
 
-    def write(self, path: Path) -> None:
+    def write(self, path: Path, only: list[Checksums] | None = None) -> None:
         header = json.dumps({"format": FORMAT, "version": VERSION, **self.header}, allow_nan=False)
-        with replacing(path) as file, zipfile.ZipFile(file, "w") as bundle:
+        with replacing(path, only) as file, zipfile.ZipFile(file, "w") as bundle:
             bundle.writestr("header.json", header)
             for name, array in self.arrays.items():
                 with bundle.open(f"{name}.npy", "w", force_zip64=True) as member:
                     np.lib.format.write_array(member, array, allow_pickle=False)
+        self.checksums = _checksums(bundle)
 
 
 def _label(entry: Any) -> str | int:
     key = getattr(entry, "key", None)
     return key if isinstance(key, str | int) else jax.tree_util.keystr((entry,), simple=True)
-
-
-class Unusable(ValueError):
-    """A file that cannot serve, with the reason already in words."""
 
 
 @contextlib.contextmanager
@@ -120,7 +155,7 @@ def reading(name: str, path: PathLike) -> Iterator[Archive]:
                     for member in bundle.namelist()
                     if member.endswith(".npy")
                 }
-            yield Archive(header, arrays)
+            yield Archive(header, arrays, _checksums(bundle))
         except (Unusable, MemoryError):
             raise
         except Exception as error:

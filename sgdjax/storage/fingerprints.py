@@ -119,7 +119,9 @@ _FINGERPRINTED = {
 }
 
 
-def differences(saved: dict[str, Any], own: dict[str, Any], names: Iterable[str]) -> list[str]:
+def differences(
+    saved: dict[str, Any], own: dict[str, Any], names: Iterable[str], *, with_program: bool
+) -> list[str]:
     """In words, where two studies' settings disagree among `names` and the fingerprints."""
     found = [
         f"{name} is {saved.get(name)} there and {own[name]} here"
@@ -129,6 +131,6 @@ def differences(saved: dict[str, Any], own: dict[str, Any], names: Iterable[str]
     changed = [
         f"{_FINGERPRINTED[name]} is not the same"
         for name, digest in own["fingerprints"].items()
-        if saved.get("fingerprints", {}).get(name) != digest
+        if saved.get("fingerprints", {}).get(name) != digest and (with_program or name != "program")
     ]
     return found or changed[:1]

@@ -11,7 +11,7 @@ from ..base import hashing
 from ..base.errors import named
 from ..base.precision import is_traced, is_tracing
 from ..base.settings import count
-from ..base.trees import PyTree
+from ..base.trees import PyTree, snapshot
 from ..core.arguments import MethodLike, MetricsLike, Steps
 from ..core.loop import Result, checked_method, checked_start, example_start, run
 from ..core.metrics import Metrics, checked_steps, resolve_metrics
@@ -84,15 +84,6 @@ def _study_so_far(
     return Study(values, parameters, frozen, diverged_at, job.key, recorded, engine.name, setup)
 
 
-def _write(checkpoint: Checkpoint, so_far: Study, records: Records, step: int) -> None:
-    processes = checkpoint.engine.job.processes
-    if processes.is_writer:
-        checkpoint.write(so_far, records, step)
-    else:
-        checkpoint.engine.snapshot()  # hands this process's seeds to the writer
-    processes.largest(0)  # nobody goes on, and perhaps reads the file, before it is complete
-
-
 def monte_carlo(
     problem: Problem,
     method: MethodLike,
@@ -131,6 +122,8 @@ def monte_carlo(
     seeds = count("seeds", seeds, maximum=MAX_SEEDS)
     require_backend(backend)
     key_bits, devices = hashing.bits_of_key(key), checked_devices(devices)
+    # The study keeps these, and the caller may go on to change them.
+    x0, key = snapshot((x0, key))
     setup = Setup(problem, method, x0, steps, progress=progress)
     if is_tracing():
         if backend == "fused":
@@ -150,22 +143,15 @@ def monte_carlo(
     chosen = resolve_metrics(problem, example_start(x0), metrics)
     _require_memory(job, len(at) * len(chosen.names))
     job = dataclasses.replace(job, with_probes=bool(chosen.probed))
-    driver = Driver(job, backend)
-    engine, records, reached = driver.engine, Records(seeds, at), 0
+    kept = None if checkpoint is None else Checkpoint(checkpoint, setup, chosen)
+    driver = Driver(job, kept.backend(backend) if kept else backend)
+    engine = driver.engine
+    records, reached = kept.resume(engine, at, is_default_at) if kept else (Records(seeds, at), 0)
     so_far = functools.partial(_study_so_far, setup, job, engine, chosen)
-    kept = None if checkpoint is None else Checkpoint(checkpoint, setup, key, seeds, chosen, engine)
-    if kept is not None:
-        exists = kept.path.exists()
-        processes.require_same("whether the checkpoint exists", exists, "put it on a shared disk")
-        if exists:
-            records, reached = kept.resume(at, is_default_at)
-        processes.require_same("the checkpoint's step", reached, "put it on a shared disk")
     for step in driver.pauses([*records.at.tolist(), steps], reached, progress):
         if records.filled < len(records.at) and step == records.at[records.filled]:
             records.add(*record(chosen, engine, step))
-        if kept is not None and processes.largest(processes.is_writer and kept.is_due):
-            _write(kept, so_far(records, step), records, step)
-    if kept is not None:
-        _write(kept, so_far(records, steps), records, steps)
+        if kept and (step == steps or kept.is_due):
+            kept.write(so_far(records, step), records, step)
     records.close()
     return dataclasses.replace(so_far(records, steps), resumed_from=reached)

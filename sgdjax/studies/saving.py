@@ -6,14 +6,19 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ..base.trees import PyTree
+from ..base.trees import PyTree, functions_in, snapshot
 from ..core.arguments import MethodLike
-from ..core.loop import checked_method
+from ..core.loop import checked_method, example_start
+from ..core.metrics import POINTWISE, resolve_metrics
 from ..problems.base import Frozen, Problem
 from ..storage.archive import Archive, PathLike, reading
 from ..storage.fingerprints import differences, state_outline, versions
+from .identity import retraces
 from .setup import Saved, Setup
 from .study import Study
+
+# Few enough to be quick, and for rounding not to have grown.
+_FIRST_STEPS = 100
 
 
 def unpacked(archive: Archive) -> Study:
@@ -35,18 +40,19 @@ def unpacked(archive: Archive) -> Study:
 
 def _attached(study: Study, setup: Setup, path: PathLike) -> Study:
     saved, own = study.settings, setup.settings()
-    names = ["x64"]
-    if saved["versions"] != versions():
-        # Another release may trace the same functions to another program, so the descriptions
-        # have to tell one loss or sampler from another.
-        del own["fingerprints"]["program"]
-        names += ["problem", "method"]
-    found = differences(saved, own, names)
-    if found:
-        raise ValueError(
+
+    def refusal(reason: str) -> ValueError:
+        return ValueError(
             f"path={str(path)!r} holds a study of {saved.get('method')} on "
-            f"{saved.get('problem')}, and {found[0]}; pass the problem, method and x0 that it ran."
+            f"{saved.get('problem')}, and {reason}; pass the problem, method and x0 that it ran."
         )
+
+    # Other versions trace the same functions to another program, so the printed forms have to
+    # tell one of the library's losses or samplers from another, and the first steps the user's.
+    is_foreign = saved["versions"] != versions()
+    names = ["x64", "problem", "method"] if is_foreign else ["x64"]
+    if found := differences(saved, own, names, with_program=not is_foreign):
+        raise refusal(found[0])
 
     def address(path: Any) -> str:
         return jax.tree_util.keystr(path, simple=True, separator="\0")
@@ -64,6 +70,12 @@ def _attached(study: Study, setup: Setup, path: PathLike) -> Study:
     parameters, frozen = jax.tree.map_with_path(filled, state.parameters), None
     if isinstance(state.context, Frozen):
         frozen = Frozen(jax.tree.map_with_path(filled, state.context.open()))
+    is_same_code = saved["fingerprints"] == own["fingerprints"]
+    if not is_same_code and functions_in((setup.problem, setup.method, setup.x0)):
+        names = [name for name in POINTWISE if name in study.values][:1]
+        metrics = resolve_metrics(setup.problem, example_start(setup.x0), names)
+        if not retraces(study, parameters, setup, metrics, _FIRST_STEPS):
+            raise refusal("this loss, schedule, optimiser or initialiser takes other first steps")
     return dataclasses.replace(study, parameters=parameters, frozen=frozen, setup=setup)
 
 
@@ -85,5 +97,5 @@ def load_study(
         return study
     if problem is None or method is None:
         raise ValueError("problem and method go together; pass both, or only the path.")
-    setup = Setup(problem, checked_method(problem, method), x0, study.settings["steps"])
+    setup = Setup(problem, checked_method(problem, method), snapshot(x0), study.settings["steps"])
     return _attached(study, setup, path)

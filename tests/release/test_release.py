@@ -1,11 +1,14 @@
 """What release 0.1.0 offered and wrote keeps working. `record.py` took the record."""
 
+import dataclasses
 import functools
 import inspect
 import json
+import shutil
 
 import jax
 import numpy as np
+import optax
 import pytest
 
 import sgdjax as sj
@@ -130,6 +133,32 @@ def test_a_key_gives_the_same_paths(name):
         assert study.backend == "fused" or released.backend == "general"
         if study.backend == "fused":
             assert_same_paths(ran.study(backend="general"), released)
+
+
+@each_path
+def test_a_checkpoint_goes_on(name, tmp_path):
+    path = shutil.copy(RECORDED / f"{name}.study", tmp_path)
+    longer = {"steps": 30, "at": [*programs.AT, 30]}
+    with program(name) as ran:
+        resumed = ran.study(checkpoint=path, **longer)
+        assert resumed.resumed_from == programs.STEPS
+        assert resumed.backend == sj.load_study(RECORDED / f"{name}.study").backend
+        assert_same_paths(resumed, ran.study(backend=resumed.backend, **longer))
+
+
+@pytest.mark.parametrize(
+    ("name", "method"),
+    [("optax", optax.adam(0.1, b1=0.8)), ("own-schedule", sj.SGD(lambda step: 1 / (step + 3.1)))],
+)
+def test_other_code_that_prints_the_same_is_refused(name, method, tmp_path):
+    path = tmp_path / "run.study"
+    path.write_bytes(released := (RECORDED / f"{name}.study").read_bytes())
+    with program(name) as ran:
+        with pytest.raises(ValueError, match="other first steps"):
+            sj.load_study(path, ran.problem, method)
+        with pytest.raises(ValueError, match=r"other paths.*sgdjax 0\.1\.0"):
+            dataclasses.replace(ran, method=method).study(checkpoint=path)
+    assert path.read_bytes() == released
 
 
 def test_a_study_from_save_opens_whole():
