@@ -11,7 +11,8 @@ import numpy as np
 
 from .errors import named
 from .precision import float64_on_host, is_traced
-from .trees import read_only
+from .programs import Programs
+from .trees import Sealed, read_only
 
 Schedule = Callable[[Any], Any]
 Setting = Any  # a number, or a schedule k -> number
@@ -95,9 +96,9 @@ def at_step(setting: Setting, step: jax.Array) -> jax.Array:
     return jnp.asarray(setting(step) if callable(setting) else setting)
 
 
-@eqx.filter_jit
-def _tabulate(setting: Setting, steps: Any) -> jax.Array:
-    return jax.vmap(lambda step: at_step(setting, step).astype(float))(steps)
+@Programs
+def _tabulate(setting: Sealed, steps: np.ndarray) -> jax.Array:
+    return jax.vmap(lambda step: at_step(setting.open(), step).astype(float))(steps)
 
 
 def table(setting: Setting, stop: int, start: int = 0) -> np.ndarray:
@@ -110,4 +111,4 @@ def table(setting: Setting, stop: int, start: int = 0) -> np.ndarray:
     padded = max(1024, 1 << (stop - start - 1).bit_length())
     with float64_on_host():
         steps = np.arange(start, start + padded).astype(np.int32)
-        return np.asarray(_tabulate(setting, steps))[: stop - start]
+        return np.asarray(_tabulate(Sealed(setting), steps))[: stop - start]

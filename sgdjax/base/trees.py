@@ -95,7 +95,9 @@ def functions_in(tree: PyTree) -> tuple[object, ...]:
     """The functions that a tree holds, in static fields too. The library's own do not count."""
     found: list[object] = []
     for node in jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, eqx.Module)):
-        if isinstance(node, eqx.Module):
+        if isinstance(node, Sealed):
+            found += functions_in(node.open())
+        elif isinstance(node, eqx.Module):
             found += functions_in([getattr(node, each.name) for each in dataclasses.fields(node)])
         elif callable(node) and not str(getattr(node, "__module__", "")).startswith("sgdjax."):
             found.append(node)

@@ -1,5 +1,6 @@
 """The pure core: `init`, `step` and `run`."""
 
+import functools
 from typing import Any
 
 import equinox as eqx
@@ -9,6 +10,7 @@ import numpy as np
 
 from ..base import hashing, trees
 from ..base.precision import is_traced
+from ..base.programs import Programs
 from ..base.trees import PyTree, Sealed
 from ..methods.base import Method
 from ..methods.optax_method import as_method
@@ -95,7 +97,7 @@ def checked_start(x0: Any) -> Sealed:
     return Sealed(x0)
 
 
-@jax.jit
+@Programs
 def initial_state(problem: Problem, method: Method, start: Sealed, key_bits: jax.Array) -> State:
     x0, key = start.open(), hashing.derived_key(key_bits, 0, hashing.START)
     if is_initialiser(x0):
@@ -133,7 +135,7 @@ def step(problem: Problem, method: Any, state: State) -> State:
     return _step(problem, checked_method(problem, method), state)
 
 
-@jax.jit(static_argnames="steps")
+@functools.partial(Programs, static_argnames="steps")
 def _run(
     problem: Problem, method: Method, metrics: Metrics, state: State, at: jax.Array, steps: int
 ) -> tuple[State, dict[str, jax.Array]]:

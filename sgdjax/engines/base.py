@@ -11,6 +11,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from ..base import hashing
+from ..base.programs import Programs
 from ..base.trees import PyTree, Sealed
 from ..core.loop import State, initial_state
 from ..methods.base import Method
@@ -47,7 +48,7 @@ def chunked(tree: PyTree, size: int) -> list[PyTree]:
     return [jax.tree.map(lambda leaf, chosen=chosen: leaf[chosen], tree) for chosen in indices]
 
 
-@jax.jit
+@Programs
 def initial_states(problem: Problem, method: Method, start: Sealed, key: Any, seeds: Any) -> State:
     def one(seed: jax.Array) -> State:
         key_bits = hashing.bits_of_key(jax.random.fold_in(key, seed))

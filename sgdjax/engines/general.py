@@ -9,6 +9,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from ..base import trees
+from ..base.programs import Programs
 from ..base.threads import core_count, on_all_cores
 from ..base.trees import PyTree
 from ..core.loop import State, step_on_rows
@@ -69,7 +70,7 @@ def _tuned_advance(cores_are_busy: bool) -> Any:
     """
     skipped = ["tree_reduction_rewriter"] + ["cpu-parallel-task-assigner"] * cores_are_busy
     options = {"xla_cpu_prefer_vector_width": 512, "xla_disable_hlo_passes": ",".join(skipped)}
-    return jax.jit(static_argnums=0, compiler_options=options)(_advance)
+    return Programs(_advance, static_argnums=0, compiler_options=options)
 
 
 def _chunk_size(job: Job, seeds: int, on_cpu: bool, workers: int) -> int:

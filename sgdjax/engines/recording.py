@@ -1,5 +1,6 @@
 """Measuring every seed at a recorded step. Linear problems are measured in float64."""
 
+import functools
 from typing import Any
 
 import jax
@@ -7,6 +8,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from ..base.precision import float64_on_host, in_float64
+from ..base.programs import Programs
 from ..base.trees import PyTree
 from ..core.metrics import BUILT_IN, RUNNING_GRADIENT, TAIL_GAP, HostMetric, Metrics
 from ..kernels.choice import has_compiled_loss
@@ -77,7 +79,7 @@ def _measure_seeds(problem: Problem, metrics: Metrics, parameters: PyTree, conte
         )
 
 
-@jax.jit(static_argnums=0)
+@functools.partial(Programs, static_argnums=0)
 def _measure_piece(mesh: Mesh | None, *arguments: Any) -> Any:
     return over_seeds(_measure_seeds, mesh, (SHARED, SHARED, BY_SEED, BY_SEED), BY_SEED)(*arguments)
 
