@@ -38,7 +38,10 @@ class Programs:
     def given(self, *arguments: Any) -> Any:
         """The jitted function for these arguments."""
         functions = functions_in(arguments)
-        return self.recent(functions) if functions else self.shared
+        try:
+            return self.recent(functions) if functions else self.shared
+        except TypeError:  # a callable object that has no hash
+            return self.shared
 
     def __call__(self, *arguments: Any) -> Any:
         return self.given(*arguments)(*arguments)

@@ -11,13 +11,15 @@ import numpy as np
 from jax.sharding import Mesh
 
 from ..base import hashing
+from ..base.errors import named
 from ..base.programs import Programs
 from ..base.trees import PyTree, Sealed
 from ..core.loop import State, initial_state
+from ..core.metrics import Metrics
 from ..methods.base import Method
 from ..problems.base import Frozen, Problem
 from .devices import Processes
-from .memory import bytes_of
+from .memory import bytes_of, require_memory
 
 # The step counter is shared by all seeds, so that a `cond` on it stays a real branch.
 SEED_AXES: Any = State(None, 0, 0, 0, 0)  # type: ignore[arg-type]
@@ -74,10 +76,32 @@ class Job:
         return self.processes.share(np.arange(self.seeds, dtype=np.uint32))
 
     @functools.cached_property
-    def state_bytes(self) -> int:
-        """The size of one seed's state, found without allocating it."""
+    def outline(self) -> State:
+        """One seed's state, with shapes in place of its arrays."""
         key_bits = jax.ShapeDtypeStruct((2,), np.uint32)
-        return bytes_of(initial_state.eval_shape(self.problem, self.method, self.start, key_bits))
+        return initial_state.eval_shape(self.problem, self.method, self.start, key_bits)
+
+    @functools.cached_property
+    def state_bytes(self) -> int:
+        return bytes_of(self.outline)
+
+    def metric_sizes(self, metrics: Metrics) -> list[int]:
+        """How many numbers each metric gives."""
+        own, state = metrics.only(metrics.functions.open()), self.outline
+        arguments = (own, self.problem, state.parameters, state.context)
+        shapes = jax.eval_shape(Metrics.__call__, *arguments) if own.names else {}
+        return [shapes[name].size if name in shapes else 1 for name in metrics.names]
+
+    def require_room(self, held: int, kept: int) -> None:
+        """`held` bytes for each seed in the engine, and `kept` for what is recorded."""
+        # Two more copies of x exist while it is gathered, and there are keys and flags.
+        working = held + 2 * bytes_of((self.outline.parameters, self.outline.context)) + 100
+        require_memory(
+            self.seeds * (working + kept),
+            f"{named('seeds', f'{self.seeds:,}')}, each with {working:,} bytes to run and "
+            f"{kept:,} to record,",
+            "use fewer seeds, metrics or steps in `at`",
+        )
 
     def initial_states(self, seeds: np.ndarray) -> State:
         return initial_states(self.problem, self.method, self.start, self.key, seeds)

@@ -13,6 +13,7 @@ from ..kernels.refusal import NoKernel
 from .base import Engine, Job
 from .fused import FusedEngine
 from .general import GeneralEngine
+from .memory import bytes_of
 
 _SLICE_SECONDS = 0.25
 # With very many chunks, each must still get enough steps to repay its call. Ctrl-C does not wait
@@ -27,7 +28,7 @@ def require_backend(backend: str) -> None:
         raise ValueError(f"backend={backend!r} is unknown; use 'auto', 'general' or 'fused'.")
 
 
-def _start_engine(job: Job, backend: str) -> Engine:
+def _start_engine(job: Job, backend: str, kept: int) -> Engine:
     if backend != "general":
         try:
             kernel = pick_kernel(
@@ -40,15 +41,19 @@ def _start_engine(job: Job, backend: str) -> Engine:
                     f"Use {named('backend', repr('auto'))}."
                 ) from None
         else:
+            declared = getattr(kernel, "seed_bytes", lambda *_: 3 * job.state_bytes)
+            job.require_room(declared(job.problem, job.method), kept)
             return FusedEngine(job, kernel)
+    job.require_room(job.state_bytes + job.with_probes * bytes_of(job.outline.parameters), kept)
     return GeneralEngine(job)
 
 
 class Driver:
     """Advances an engine in slices of steps, each sized by how long the one before it took."""
 
-    def __init__(self, job: Job, backend: str):
-        self.job, self.engine, self.length = job, _start_engine(job, backend), 1
+    def __init__(self, job: Job, backend: str, kept: int = 0):
+        """Refuses a job that does not fit beside the `kept` bytes of each seed's records."""
+        self.job, self.engine, self.length = job, _start_engine(job, backend, kept), 1
         self.seconds = max(_SLICE_SECONDS, _TURN_SECONDS * self.engine.turns)
 
     def _advance(self, start: int, stop: int, probes: np.ndarray) -> None:

@@ -192,6 +192,11 @@ class DenseSGD(HostKernel):
         self.arrays = [self.arguments[name][: self.seeds] for name in ("state", "owed", "probes")]
         self.kernel = _kernel(recipe, self.group, self.arguments["values"].dtype)
 
+    @staticmethod
+    def seed_bytes(problem: Linear, method: Method) -> int:
+        recipe = Recipe.of(problem, method)
+        return (len(_parts(recipe)) + 1) * _layout(recipe)[1] * recipe.dtype.itemsize
+
     def advance(self, start: int, stop: int, probe_steps: np.ndarray) -> None:
         state = self.arguments["state"]
         self.kernel(

@@ -210,6 +210,13 @@ class SparseSGD(HostKernel):
         }
         self.method, self.kernel = method, _kernel(recipe)
 
+    @staticmethod
+    def seed_bytes(problem: Linear, method: Method) -> int:
+        recipe = Recipe.of(problem, method)
+        # `iterates` multiplies each vector out in float64.
+        vectors = (1 + recipe.has_average) * (recipe.dtype.itemsize + 8) * recipe.width
+        return vectors + 4 * _rows_drawn(recipe) + 8 * recipe.sampler.batch_size
+
     def advance(self, start: int, stop: int, probe_steps: np.ndarray) -> None:
         seeds = len(probe_steps)
         self.kernel(

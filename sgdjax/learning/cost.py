@@ -15,7 +15,6 @@ from ..core.loop import checked_method, checked_start, example_start
 from ..core.metrics import Metrics, checked_steps, resolve_metrics
 from ..engines.base import Job
 from ..engines.driver import Driver, require_backend
-from ..engines.memory import require_memory
 from ..engines.recording import record
 from ..methods.base import Method
 from ..problems.base import Problem, optimum
@@ -177,9 +176,7 @@ def cost_to_reach(
     job = Job(problem, method, checked_start(x0), key, count("seeds", seeds, maximum=MAX_SEEDS))
     chosen = _one_metric(problem, example_start(x0), metric)
     _require_reachable(tolerances[-1], problem, method, example_start(x0), chosen)
-    needed = job.seeds * (2 * job.state_bytes + 64 * len(tolerances))
-    require_memory(needed, f"seeds={job.seeds:,}", "use fewer")
-    driver, checks = Driver(job, backend), np.union1d(at, [steps])
+    driver, checks = Driver(job, backend, 64 * len(tolerances)), np.union1d(at, [steps])
     met, diverged, least = _first_passages(driver, chosen, tolerances, checks, progress)
 
     reached = np.isfinite(met)

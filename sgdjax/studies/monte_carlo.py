@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..base import hashing
-from ..base.errors import named
 from ..base.precision import is_traced, is_tracing
 from ..base.settings import count
 from ..base.trees import PyTree, snapshot
@@ -18,7 +17,6 @@ from ..core.metrics import Metrics, checked_steps, resolve_metrics
 from ..engines.base import Engine, Job
 from ..engines.devices import BY_SEED, Devices, Processes, checked_devices, over_seeds, seed_mesh
 from ..engines.driver import Driver, require_backend
-from ..engines.memory import require_memory
 from ..engines.recording import is_finite, record
 from ..engines.records import Records, with_divergence
 from ..problems.base import Frozen, Problem
@@ -30,13 +28,10 @@ from .study import Study
 MAX_SEEDS = 10**7
 
 
-def _require_memory(job: Job, recorded: int) -> None:
-    require_memory(
-        job.seeds * (2 * job.state_bytes + 8 * recorded),
-        f"{named('seeds', f'{job.seeds:,}')}, each with its state and {recorded:,} recorded "
-        "numbers,",
-        "use fewer seeds, metrics or steps in `at`",
-    )
+def _recorded_bytes(job: Job, sizes: list[int], columns: int, is_saved: bool) -> int:
+    """For each seed. The finished table copies one metric at a time, and a checkpoint all."""
+    numbers = (1 + is_saved) * sum(sizes) + 2 * max(sizes, default=0) + 1
+    return 8 * columns * numbers + is_saved * job.state_bytes
 
 
 def _traced_study(
@@ -139,12 +134,13 @@ def monte_carlo(
         "key, steps, at, seeds or checkpoint", asked, "make the same call in each"
     )
     job = Job(problem, method, checked_start(x0), key, seeds, processes)
-    _require_memory(job, len(at))
+    # The optimum can take long, so what is plainly too large is refused before it is sought.
+    job.require_room(job.state_bytes, 8 * len(at))
     chosen = resolve_metrics(problem, example_start(x0), metrics)
-    _require_memory(job, len(at) * len(chosen.names))
+    recorded = _recorded_bytes(job, job.metric_sizes(chosen), len(at), checkpoint is not None)
     job = dataclasses.replace(job, with_probes=bool(chosen.probed))
     kept = None if checkpoint is None else Checkpoint(checkpoint, setup, chosen)
-    driver = Driver(job, kept.backend(backend) if kept else backend)
+    driver = Driver(job, kept.backend(backend) if kept else backend, recorded)
     engine = driver.engine
     records, reached = kept.resume(engine, at, is_default_at) if kept else (Records(seeds, at), 0)
     so_far = functools.partial(_study_so_far, setup, job, engine, chosen)
