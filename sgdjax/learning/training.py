@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..base import hashing, trees
-from ..base.precision import float64_on_host, in_float64
+from ..base.precision import float64_on_host, in_float64, without_originals
 from ..base.trees import PyTree, Sealed
 from ..core.arguments import MethodLike
 from ..core.loop import State, checked_method, checked_start, initial_state
@@ -121,7 +121,12 @@ def groups(
         sets = [training_set(source, key, examples, seed) for seed in own]
         key_bits = np.stack([_seed_keys(key, seed)[0] for seed in own])
         job = (source.redrawn(examples), GD(0.0), checked_start(x0), key, len(own))
-        yield Group(_DrawnJob(*job, sets=_stacked(sets), key_bits=key_bits), own, sets, judge)
+        yield Group(
+            _DrawnJob(*job, sets=_stacked(without_originals(sets)), key_bits=key_bits),
+            own,
+            sets,
+            judge,
+        )
 
 
 class Group:

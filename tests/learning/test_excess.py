@@ -1,3 +1,5 @@
+import pickle
+
 import jax
 import numpy as np
 import pytest
@@ -178,3 +180,12 @@ def test_bad_tradeoffs_are_refused(changes, message):
     settings = {"source": GaussianLeastSquares(TRUTH), "examples": 40, "budgets": 10} | changes
     with pytest.raises(ValueError, match=message):
         tradeoff(**settings, **OPTIONS)
+
+
+def test_a_result_survives_pickling_and_cannot_be_changed(split):
+    copied = pickle.loads(pickle.dumps(split))
+    copied["risk"][:] = 0
+    assert str(copied) == str(split)
+    np.testing.assert_array_equal(copied["risk"], split["risk"])
+    with pytest.raises(ValueError, match="read-only"):
+        copied.reached[:] = False

@@ -1,7 +1,10 @@
+import os
 import signal
 import subprocess
 import sys
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
@@ -207,3 +210,59 @@ def test_a_checkpoint_that_cannot_be_written_is_refused(tmp_path):
         study(checkpoint=tmp_path / "missing" / "run.study")
     with pytest.raises(ValueError, match="under jit"):
         jax.jit(lambda key: study(key=key, checkpoint=tmp_path / "run.study").x)(jax.random.key(0))
+
+
+OTHER_WRITERS = {
+    "checkpoint": lambda path: study(method=sj.SGD(0.2), checkpoint=path),
+    "longer run": lambda path: study(checkpoint=path, steps=70),
+    "saved study": lambda path: study().save(path),
+    "notes": lambda path: path.write_text("my notes"),
+}
+
+
+@pytest.mark.parametrize("other", OTHER_WRITERS)
+@pytest.mark.parametrize("is_resumed", [False, True])
+def test_a_file_that_appears_during_the_run_is_kept_and_so_is_the_run(
+    other, is_resumed, path, monkeypatch
+):
+    write, theirs = checkpoint.Checkpoint.write, []
+
+    def write_late(*arguments):
+        monkeypatch.undo()
+        path.unlink(missing_ok=True)
+        OTHER_WRITERS[other](path)
+        theirs.append(path.read_bytes())
+        write(*arguments)
+
+    if is_resumed:
+        study(checkpoint=path, steps=7, at=[0, 7])
+    monkeypatch.setattr(checkpoint.Checkpoint, "write", write_late)
+    with pytest.raises(ValueError, match="written by another study") as refusal:
+        study(checkpoint=path)
+    assert [path.read_bytes()] == theirs
+    (spare,) = set(path.parent.iterdir()) - {path}
+    assert str(spare) in str(refusal.value)
+    resumed = study(checkpoint=spare)
+    assert resumed.resumed_from > 0
+    assert_identical(resumed, study())
+
+
+def test_of_runs_that_finish_together_exactly_one_gets_the_path(path, monkeypatch):
+    together, sync = threading.Barrier(4, timeout=60), os.fsync
+
+    def sync_together(handle):
+        sync(handle)
+        if not path.exists():
+            together.wait()
+
+    def finishes(step_size):
+        try:
+            return study(method=sj.SGD(step_size), checkpoint=path).settings["method"]
+        except ValueError:
+            return None
+
+    monkeypatch.setattr(os, "fsync", sync_together)
+    with ThreadPoolExecutor(4) as pool:
+        finished = list(filter(None, pool.map(finishes, [0.1, 0.2, 0.3, 0.4])))
+    assert finished == [sj.load_study(path).settings["method"]]
+    assert len(list(path.parent.iterdir())) == 4

@@ -1,6 +1,11 @@
+import copy
 import io
 import json
+import os
+import pickle
+import threading
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import equinox as eqx
@@ -173,3 +178,33 @@ def test_the_dataframe_has_a_row_for_each_seed_and_step():
     np.testing.assert_array_equal(frame[frame.step == 9]["x[1]"], study["x"][:, 1, 1])
     np.testing.assert_array_equal(frame[frame.step == 70].diverged, study.diverged)
     assert not frame[frame.step == 0].diverged.any()
+
+
+def test_threads_that_save_at_once_leave_one_whole_study(path, monkeypatch):
+    studies, together = [small_study(steps=steps) for steps in (8, 9)], threading.Barrier(2)
+    monkeypatch.setattr(os, "fsync", lambda _: together.wait(60))
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(lambda study: study.save(path), studies))
+    loaded = sj.load_study(path)
+    np.testing.assert_array_equal(loaded.x, studies[loaded.settings["steps"] - 8].x)
+    assert list(path.parent.iterdir()) == [path]
+
+
+def test_a_study_keeps_nothing_that_its_caller_can_change(path):
+    x0, key, at = np.ones(2), np.array([0, 7], np.uint32), np.array([0, 8])
+    study = sj.monte_carlo(PROBLEM, METHOD, x0, key=key, steps=8, at=at, seeds=3)
+    study.save(path)
+    loaded, settings = sj.load_study(path, PROBLEM, METHOD, x0), study.settings
+    x0[:], key[:], at[:] = 5, 1, 2
+    assert study.settings == settings and study.steps.tolist() == [0, 8]
+    assert loaded.setup.x0.tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda study: pickle.loads(pickle.dumps(study))])
+def test_a_copy_of_a_study_is_the_same_study(clone, path):
+    problem = sj.LeastSquares(FEATURES / 3, TARGETS / 7, l2=0.1)
+    study = sj.monte_carlo(problem, METHOD, np.ones(2) / 3, key=jax.random.key(0), steps=8, seeds=3)
+    study.save(path)
+    for each in (study, sj.load_study(path)):
+        assert clone(each).to_dict() == each.to_dict()
+        np.testing.assert_array_equal(clone(each).x, study.x)
