@@ -16,11 +16,16 @@ from .trees import functions_in
 _RECENT, _REMEMBERED, _RETURNED = 8, 128, 64
 
 
+@functools.lru_cache(4 * _RECENT)
+def _static_functions(structure: Any) -> tuple[object, ...]:
+    return functions_in(structure.unflatten([None] * structure.num_leaves))
+
+
 class Programs:
     """Keeps the programs of the latest few functions, and those of functions that came back."""
 
     def __init__(self, function: Callable[..., Any], **options: Any):
-        # JAX drops what it compiled for a function along with the function, so each is a new one.
+        # JAX keeps programs for as long as the function that it was given, so each gets its own.
         def fresh(functions: tuple[object, ...]) -> Any:
             return jax.jit(functools.partial(function), **options)
 
@@ -37,7 +42,7 @@ class Programs:
 
     def given(self, *arguments: Any) -> Any:
         """The jitted function for these arguments."""
-        functions = functions_in(arguments)
+        functions = _static_functions(jax.tree.structure(arguments))
         try:
             return self.recent(functions) if functions else self.shared
         except TypeError:  # a callable object that has no hash
