@@ -195,7 +195,7 @@ class DenseSGD(HostKernel):
     @staticmethod
     def seed_bytes(problem: Linear, method: Method) -> int:
         recipe = Recipe.of(problem, method)
-        return (len(_parts(recipe)) + 1) * _layout(recipe)[1] * recipe.dtype.itemsize
+        return (len(_parts(recipe)) + 1) * layout(recipe)[1] * recipe.dtype.itemsize
 
     def advance(self, start: int, stop: int, probe_steps: np.ndarray) -> None:
         state = self.arguments["state"]

@@ -58,7 +58,9 @@ def interrupt(monkeypatch, at_step, **arguments):
 CASES = {
     "dense": {"method": sj.Averaged(sj.SGD(0.1, momentum=0.5), 3)},
     "sparse": {"problem": sj.Logistic(FEATURES, LABELS, l2=0.1, storage="sparse")},
-    "general": {"method": sj.Optax(optax.adam, learning_rate=0.1)},
+    "general": {"method": sj.Optax(optax.adam, learning_rate=0.1), "backend": "general"},
+    "adam": {"method": sj.Optax(optax.adam, learning_rate=0.1)},
+    "saga": {"method": sj.SAGA(0.1)},
     "diverging": {"problem": sj.LeastSquares(FEATURES, LABELS), "method": sj.SGD(1e3)},
     "end not recorded": {"at": [3, 11]},
 }
