@@ -1,111 +1,18 @@
 """`band`, `tail_mean` and `spread`, which share one walk along the path."""
 
-import contextlib
 import dataclasses
 import functools
-import warnings
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
-from ...base.guarantees import HypothesesNotMet, require
+from ...base.guarantees import require
 from ...core.arguments import Steps
 from ...core.metrics import TAIL_GAP
-from ...problems.base import constants, linear_model
 from ..curves import Bound
 from ..given import Given, theorem
-from .anchor import Table
-from .sums import Settled, settled, window_means
-from .walk import Walk
-
-# Without `steps`, a walk this long shows at once whether the step is too long.
-_FIRST_STEPS = 4
-_OUT_OF_WORK = "the rows, until its budget of work ran out"
-
-
-class _Run:
-    """One run's walk, which is taken again, further, if a later step is asked for."""
-
-    def __init__(self, given: Given):
-        given.require_sgd()
-        given.require_last_iterate()
-        host, self.given = linear_model(given.problem), given
-        require(host is not None, "this result reads the rows of a linear learner")
-        assert host is not None
-        self.x0 = given.start.x.reshape(host.shape)
-        self.table = Table(host, 1.0, constants(given.problem).smoothness)
-
-    @functools.cached_property
-    def walk(self) -> Walk:
-        given = self.given
-        if given.steps is None:
-            return self._walk(_FIRST_STEPS, np.zeros(0, int))
-        return self._walk(given.horizon, given._at)
-
-    def _walk(self, steps: int, wanted: np.ndarray) -> Walk:
-        given, host = self.given, self.table.host
-        if steps > given.horizon:
-            given = Given(given.start, given.method, steps)
-        if host.l2 > 0:
-            cap, name = (0.5, "1/(2·l2)") if host.intercept else (1, "1/l2")
-            given.require_cap(cap / host.l2, name)
-        return Walk(self.table, self.x0, given.stretches(steps), wanted)
-
-    def covering(self, steps: np.ndarray) -> Walk:
-        limit, last = self.given.steps, int(steps.max())
-        if limit is not None and last > self.given.horizon:
-            raise ValueError(f"k={last} is beyond steps={limit}; raise steps.")
-        # Doubling saves later calls their walks, but a schedule may mean nothing that far on.
-        if self.walk.last < last < 2 * self.walk.last and not self.walk.is_cut_short:
-            with contextlib.suppress(HypothesesNotMet):
-                self.walk = self._walk(2 * self.walk.last, steps[:0])
-        if self.walk.last < last and not self.walk.is_cut_short:
-            self.walk = self._walk(last, steps[:0])
-        if self.walk.last < last and limit is None:
-            message = f"The bound's budget of work ends at step {self.walk.last:,}."
-            warnings.warn(f"{message} Later values say nothing.", stacklevel=2)
-        return self.walk
-
-    def read(self, steps: np.ndarray, field: str, beyond: float) -> np.ndarray:
-        walk = self.covering(steps)
-        return np.where(steps > walk.last, beyond, getattr(walk.cells, field)[walk.cell_of(steps)])
-
-    def centre(self, steps: np.ndarray) -> np.ndarray:
-        walk = self.covering(steps)
-        if not all(step in walk.path or step > walk.last for step in steps.tolist()):
-            walk = self._walk(walk.last, steps)
-        missing = np.full(self.x0.shape, np.nan)
-        return np.stack([walk.path.get(step, missing) for step in steps.tolist()])
-
-    @functools.cached_property
-    def least(self) -> float:
-        """A number that is certainly not above f*."""
-        best = self.given.start.best
-        return best.value - best.certificate
-
-    @functools.cached_property
-    def settled(self) -> Settled | None:
-        given = self.given
-        if not given.is_steady:
-            return None
-        arguments = (given.start.best.x, self.least, given.largest_step, given.largest_factor)
-        with np.errstate(all="ignore"):
-            return settled(self.table, self.x0, *arguments)
-
-    @property
-    def details(self) -> dict[str, Any]:
-        is_cut = self.walk.is_cut_short
-        basis, stop = (_OUT_OF_WORK, self.walk.last) if is_cut else ("the rows", None)
-        return {"basis": basis, "stops_at": stop, "_reach": self.given.steps or 2**24}
-
-
-def _run_of(given: Given) -> _Run:
-    if "band" not in given.shared:
-        given.shared["band"] = _Run(given)
-    # The run answers for later steps by itself.
-    given.holds_for_ever = True
-    return given.shared["band"]
+from .run import MOST_PATH, run_of
+from .sums import window_means
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -143,7 +50,8 @@ class Spread(Bound):
 @theorem
 def spread(given: Given) -> Bound:
     """E|X^k - y_k|² ≤ s_k, where y follows gradient descent with the same steps and start."""
-    run = _run_of(given)
+    run = run_of(given)
+    require(run.path_fits, f"the path has over {MOST_PATH:,} numbers; record fewer steps")
     curve = functools.partial(run.read, field="spread", beyond=np.inf)
     return Spread("spread", curve, _centre=run.centre, **run.details)
 
@@ -157,7 +65,7 @@ def band(given: Given) -> Bound:
     >>> bound = sj.bounds.band(problem, sj.SGD(0.01))
     >>> bound.lower([10, 100]), bound([10, 100])
     """
-    run = _run_of(given)
+    run = run_of(given)
     value, limit = given.start.best.value, run.settled
 
     def upper(k: np.ndarray) -> np.ndarray:
@@ -178,7 +86,7 @@ def tail_mean(given: Given) -> Bound:
 
     >>> sj.bounds.tail_mean(problem, sj.SGD(0.01))(10_000)
     """
-    run = _run_of(given)
+    run = run_of(given)
     least = run.least
 
     def curve(k: np.ndarray) -> np.ndarray:

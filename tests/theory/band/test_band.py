@@ -74,6 +74,22 @@ def test_without_noise_the_band_closes_on_gradient_descent():
     np.testing.assert_allclose(spread(PROBLEM, sj.GD(0.5), toy.START).centre(at), path)
 
 
+@pytest.mark.parametrize("unused", [0, 1])
+def test_empty_columns_change_nothing_but_the_penalty_on_their_start(unused):
+    from scipy import sparse
+
+    rows = sparse.hstack([sparse.csr_array((toy.EXAMPLES, 996)), toy.FEATURES])
+    wide, method = sj.Logistic(rows, toy.SIGNS, l2=0.1, storage="sparse"), sj.SGD(0.01)
+    x0, at = np.concatenate([[unused], np.zeros(995), toy.START]), np.array([0, 7, 300])
+    left = unused * 0.999**at
+    narrow = bounds.band(PROBLEM, method, toy.START).path_gap(at)
+    found = bounds.band(wide, method, x0).path_gap(at)
+    np.testing.assert_allclose(found, narrow + 0.05 * left**2, rtol=0.01 * unused + 1e-9)
+    centres = spread(wide, method, x0).centre(at)
+    np.testing.assert_allclose(centres[:, 0], left)
+    np.testing.assert_allclose(centres[:2], spread(wide, method, x0, steps=9).centre(at[:2]))
+
+
 def test_an_uncertain_optimum_widens_both_sides(monkeypatch):
     from sgdjax.theory.start import Start
 
