@@ -1,6 +1,7 @@
 """Spreading seeds over the devices of one process, and over processes."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -75,7 +76,7 @@ class Processes:
             return cls(seed_mesh(own))
         return cls(seed_mesh(own), jax.process_index(), jax.process_count())
 
-    @property
+    @functools.cached_property
     def own_devices(self) -> Mesh:
         """The mesh, or else wherever JAX puts a new array."""
         return self.mesh or seed_mesh(list(jax.device_put(np.int32(0)).devices()))

@@ -3,7 +3,8 @@
 from .budgets import Tradeoff, tradeoff
 from .cost import Cost, cost_to_reach
 from .excess import Decomposition, decomposition
-from .gaussian import GaussianLeastSquares, GaussianLogistic
+from .gaussian_least_squares import GaussianLeastSquares
+from .gaussian_logistic import GaussianLogistic
 from .held_out import HeldOut
 from .populations import Population
 

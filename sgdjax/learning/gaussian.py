@@ -1,8 +1,6 @@
 """Populations with Gaussian features, whose expected risk needs no sampling."""
 
 import abc
-from types import ModuleType
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,41 +8,14 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ..base import hashing
-from ..base.precision import Precise, to_host
-from ..base.settings import count, number
+from ..base.precision import Precise, is_traced, kept, to_host
+from ..base.settings import count
 from ..base.trees import PyTree
 from ..problems.base import Problem
-from ..problems.learners import LeastSquares, Logistic
+from ..problems.facts import NoOptimum
 from ..problems.linear import Linear
 from ..problems.rows import as_numbers
 from .populations import Stream
-
-_NODES, _SHARES = np.polynomial.legendre.leggauss(48)
-# Below this variance, a series replaces a quadrature whose square root has no derivative at 0.
-_SMALL_VARIANCE = 1e-4
-
-
-def _half_line(xp: ModuleType, deviation: Any) -> tuple[Any, Any]:
-    """Points |s| and their weights, for the mean of a function that falls like exp(-|s|)."""
-    end = xp.minimum(9, 36 / deviation)
-    points = end * xp.asarray((_NODES + 1) / 2, end.dtype)
-    density = xp.exp(-(points**2) / 2) / (2 * np.pi) ** 0.5
-    return deviation * points, end * xp.asarray(_SHARES, end.dtype) * density
-
-
-def _mean_softplus(xp: ModuleType, variance: Any) -> Any:
-    """E log(1 + exp(s)) for a centred Gaussian s."""
-    is_small = variance < _SMALL_VARIANCE
-    deviation = xp.sqrt(xp.where(is_small, 1, variance))
-    points, shares = _half_line(xp, deviation)
-    mean = deviation / (2 * np.pi) ** 0.5 + xp.sum(shares * xp.log1p(xp.exp(-points)))
-    return xp.where(is_small, float(np.log(2)) + variance / 8 - variance**2 / 64, mean)
-
-
-def _mean_curvature(variance: float) -> float:
-    """E σ'(s) for a centred Gaussian s."""
-    points, shares = _half_line(np, np.sqrt(max(variance, 1e-300)))
-    return float(shares @ (0.25 / np.cosh(points / 2) ** 2))
 
 
 def _normal(key: jax.Array, shape: tuple[int, int]) -> jax.Array:
@@ -124,9 +95,35 @@ class Gaussian(Stream):
         scores = jnp.sum(normal[:, :-1] * self.signal, axis=1)
         return self.template.with_data(features, self._targets(scores, normal[:, -1]))
 
+    def checked(self, x: PyTree, name: str = "x") -> jax.Array:
+        return self.template.checked(x, name)
+
+    @property
+    def has_exact_value(self) -> bool:
+        return True
+
+    def minimiser_for(self, x0: PyTree | None) -> PyTree:
+        if is_traced(self):
+            raise NoOptimum("the population is traced; build it outside jit, vmap and grad.")
+        return super().minimiser_for(None)
+
+    def _spectrum(self) -> np.ndarray:
+        """The eigenvalues of the covariance of the features that the learner sees."""
+        root = to_host(self.stored_root)
+        return (
+            root**2
+            if root.ndim == 1
+            else kept(self, "spectrum", lambda: np.linalg.svdvals(root) ** 2)
+        )
+
+    def _seen_weights(self) -> np.ndarray:
+        """The x that scores the part of the true score that the learner can see."""
+        root, signal = to_host(self.stored_root), to_host(self.stored_signal)[: len(self.root)]
+        return signal / root if root.ndim == 1 else np.linalg.solve(root.T, signal)
+
     def _whitened(self, x: PyTree) -> jax.Array:
         """The v such that x scores an example v·z."""
-        x = self.template.checked(x)
+        x = self.checked(x)
         seen = x * self.root if self.root.ndim == 1 else jnp.dot(x, self.root, precision="highest")
         return jnp.pad(seen, (0, len(self.signal) - len(seen)))
 
@@ -137,96 +134,3 @@ class Gaussian(Stream):
         """Of the part of the true score that the learner can see, and of the rest."""
         squares = to_host(self.stored_signal) ** 2
         return float(squares[: len(self.root)].sum()), float(squares[len(self.root) :].sum())
-
-
-class GaussianLeastSquares(Gaussian):
-    """Least squares on features a ~ N(0, covariance), with targets a·truth + noise·N(0, 1).
-
-    As a problem, it gives SGD fresh examples at every step. Its excess risk is exactly
-    (x - truth)'·covariance·(x - truth)/2, and its `bayes_risk` is noise²/2.
-
-    Args:
-        truth: the weights that make the targets.
-        covariance: a matrix, or a vector of variances; the identity by default.
-        noise: the standard deviation of the noise.
-        width: the learner sees only this many leading features, which makes a smaller family.
-        l2: the ridge penalty of its training sets.
-    """
-
-    noise: Any
-
-    def __init__(
-        self,
-        truth: ArrayLike,
-        *,
-        covariance: ArrayLike | None = None,
-        noise: float = 1.0,
-        width: int | None = None,
-        l2: float = 0,
-    ):
-        self._set_up(LeastSquares, truth, covariance, width, l2)
-        self.noise = number("noise", noise)
-        self.bayes_risk = float(self.noise) ** 2 / 2
-
-    def _targets(self, scores: jax.Array, noise: jax.Array) -> jax.Array:
-        return scores + self.noise * noise
-
-    def _least_risk(self, x0: PyTree | None) -> float:
-        return (float(self.noise) ** 2 + self._variances()[1]) / 2
-
-    def excess_risk(self, x: PyTree) -> jax.Array:
-        """`expected_risk` above `bayes_risk`, to full relative precision however small it is."""
-        return jnp.sum((self._whitened(x) - self.signal) ** 2) / 2
-
-    def expected_risk(self, x: PyTree) -> jax.Array:
-        """The mean loss of x on the whole population, without penalties."""
-        return self.excess_risk(x) + self.noise**2 / 2
-
-
-class GaussianLogistic(Gaussian):
-    """Logistic regression on features a ~ N(0, covariance), with P(y = +1) = σ(a·truth).
-
-    As a problem, it gives SGD fresh examples at every step. By Stein's lemma its expected risk
-    is E log(1 + exp(a·x)) - Cov(a·x, a·truth)·E σ'(a·truth), in which both means are
-    one-dimensional integrals; they are computed to rounding error.
-
-    Args:
-        truth: the weights that make the labels.
-        covariance: a matrix, or a vector of variances; the identity by default.
-        width: the learner sees only this many leading features, which makes a smaller family.
-        l2: the ridge penalty of its training sets. Small sets are separable, and need one.
-    """
-
-    curvature: Any
-
-    def __init__(
-        self,
-        truth: ArrayLike,
-        *,
-        covariance: ArrayLike | None = None,
-        width: int | None = None,
-        l2: float = 0,
-    ):
-        self._set_up(Logistic, truth, covariance, width, l2)
-        variance = sum(self._variances())
-        self.curvature = np.array(_mean_curvature(variance))
-        self.bayes_risk = float(_mean_softplus(np, variance) - variance * self.curvature)
-
-    def _targets(self, scores: jax.Array, noise: jax.Array) -> jax.Array:
-        return jnp.where(jax.scipy.special.ndtr(noise) < jax.nn.sigmoid(scores), 1.0, -1.0)
-
-    def _least_risk(self, x0: PyTree | None) -> float:
-        from scipy.optimize import brentq
-
-        # The best x scores a multiple of the part of the true score that it can see.
-        seen, hidden = self._variances()
-        if seen + hidden == seen or seen == 0:
-            return float(_mean_softplus(np, seen) - seen * self.curvature)
-        scale = brentq(lambda t: t * _mean_curvature(t * t * seen) - self.curvature, 0, 1 + 1e-9)
-        return float(_mean_softplus(np, scale**2 * seen) - scale * seen * self.curvature)
-
-    def expected_risk(self, x: PyTree) -> jax.Array:
-        """The mean loss of x on the whole population, without penalties."""
-        whitened = self._whitened(x)
-        variance, overlap = jnp.sum(whitened * jnp.stack([whitened, self.signal]), axis=1)
-        return _mean_softplus(jnp, variance) - overlap * self.curvature

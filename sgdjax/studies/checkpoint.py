@@ -10,7 +10,7 @@ from ..core.metrics import Metrics
 from ..engines.base import Engine
 from ..engines.records import Records
 from ..storage.archive import Checksums, Overtaken, PathLike, Unusable, reading, writable_path
-from ..storage.fingerprints import differences, metrics_fingerprint
+from ..storage.fingerprints import differences, metrics_fingerprint, versions
 from .identity import retraces
 from .saving import unpacked
 from .setup import Setup, study_settings
@@ -26,7 +26,7 @@ _PARTS = ("state", "finite", "probed")
 class Checkpoint:
     """Reads the file when it is made, since that decides the backend. Then `resume` an engine."""
 
-    def __init__(self, path: PathLike, setup: Setup, metrics: Metrics):
+    def __init__(self, path: PathLike, setup: Setup, metrics: Metrics, is_default: bool):
         self.given, self.path = path, writable_path("checkpoint", path)
         self.setup, self.steps, self.metrics = setup, setup.steps, metrics
         self.metrics_hash = metrics_fingerprint(setup.problem, setup.method, setup.x0, metrics)
@@ -41,7 +41,11 @@ class Checkpoint:
                     raise self._refusal(reason, "read it with load_study")
                 self.parts = [archive.get(extra[part]) for part in _PARTS]
                 self.past_metrics, self.pending = extra["metrics"], extra["next_stop"]
-                self.known = [archive.checksums]
+                self.known, saved = [archive.checksums], self.past.settings
+                # A later release may record more by default.
+                is_older = saved["versions"]["sgdjax"] != versions()["sgdjax"]
+                if is_default and is_older and set(saved["metrics"]) < set(metrics.names):
+                    self.metrics = metrics.only(saved["metrics"])
 
     def backend(self, asked: str) -> str:
         """A release with more kernels still goes on where the state came from."""
@@ -64,8 +68,8 @@ class Checkpoint:
             found = ["the code of a metric is not the same"]
         if found:
             raise self._refusal(f"is from other settings: {'; '.join(found)}", "use its settings")
-        versions = ", ".join(f"{name} {each}" for name, each in saved["versions"].items())
-        way_out = f"resume it with its own code and versions ({versions})"
+        listed = ", ".join(f"{name} {each}" for name, each in saved["versions"].items())
+        way_out = f"resume it with its own code and versions ({listed})"
         if _layout(state) != _layout(self.engine.snapshot()):
             raise self._refusal("holds its state in another engine's layout", way_out)
         self.engine.restore(state, step)

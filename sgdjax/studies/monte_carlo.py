@@ -137,9 +137,10 @@ def monte_carlo(
     # The optimum can take long, so what is plainly too large is refused before it is sought.
     job.require_room(job.state_bytes, 8 * len(at))
     chosen = resolve_metrics(problem, example_start(x0), metrics)
+    kept = None if checkpoint is None else Checkpoint(checkpoint, setup, chosen, metrics is None)
+    chosen = kept.metrics if kept else chosen
     recorded = _recorded_bytes(job, job.metric_sizes(chosen), len(at), checkpoint is not None)
     job = dataclasses.replace(job, with_probes=bool(chosen.probed))
-    kept = None if checkpoint is None else Checkpoint(checkpoint, setup, chosen)
     driver = Driver(job, kept.backend(backend) if kept else backend, recorded)
     engine = driver.engine
     records, reached = kept.resume(engine, at, is_default_at) if kept else (Records(seeds, at), 0)

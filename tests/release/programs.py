@@ -61,6 +61,12 @@ class Program:
         return sj.monte_carlo(self.problem, self.method, self.x0, **options | changes)
 
 
+def default_metrics(**changes):
+    """A study of a problem for which later releases record more."""
+    population = sj.learning.GaussianLeastSquares(FEATURES[1], covariance=WEIGHTS[:3])
+    return Program(population, sj.SGD(0.1)).study(metrics=None, **changes)
+
+
 def programs(features=FEATURES):
     """Between them, every problem, method, sampler and schedule. Each is built when asked for."""
     data, pairs, sparse = (features, REAL), sj.WithReplacement(2), scipy.sparse.csr_array(features)

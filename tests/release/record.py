@@ -73,6 +73,7 @@ def main(release):
     for name in programs.programs():
         with programs.program(name) as program:
             program.study(checkpoint=programs.RECORDED / f"{name}.study")
+    programs.default_metrics(checkpoint=programs.RECORDED / "default-metrics.study")
     with programs.program("sgd") as program:
         program.study(backend="general").save(programs.RECORDED / "saved.study")
 

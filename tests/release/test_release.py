@@ -161,6 +161,14 @@ def test_other_code_that_prints_the_same_is_refused(name, method, tmp_path):
     assert path.read_bytes() == released
 
 
+@pytest.mark.slow
+def test_a_checkpoint_keeps_the_default_metrics_of_its_release(tmp_path):
+    path = shutil.copy(RECORDED / "default-metrics.study", tmp_path)
+    resumed = programs.default_metrics(checkpoint=path, steps=30)
+    assert resumed.resumed_from == programs.STEPS
+    assert resumed.settings["metrics"] == ["objective", "grad_norm_sq"]
+
+
 def test_a_study_from_save_opens_whole():
     with program("sgd") as ran:
         assert_same_paths(ran.study(), sj.load_study(RECORDED / "saved.study"))
