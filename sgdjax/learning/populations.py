@@ -86,6 +86,16 @@ class Stream(Source, Problem):
     def loss_on(self, x: PyTree, examples: Examples | None) -> jax.Array:
         return self.expected_risk(x)
 
+    def _expected_gradient(self, x: PyTree) -> PyTree:
+        return jax.grad(self.expected_risk)(x)
+
+    def loss_gradient_on(self, x: PyTree, examples: Examples | None) -> PyTree:
+        if examples is None or examples.key is None:
+            return self._expected_gradient(x)
+        size, (drawing, own) = len(examples.rows), jax.random.split(examples.key)
+        fresh = self._fresh(drawing, size).for_run(self.context)
+        return fresh.loss_gradient_on(x, Examples(jnp.arange(size), examples.shares, own))
+
 
 @jax.jit(static_argnames="examples")
 def _compiled_draw(stream: Stream, key: jax.Array, examples: int) -> Problem:
@@ -149,7 +159,7 @@ class Population(Stream):
             return None
         return best.value if best.is_certified else None
 
-    def loss_gradient_on(self, x: PyTree, examples: Examples | None) -> PyTree:
+    def _expected_gradient(self, x: PyTree) -> PyTree:
         return self.template.loss_gradient_on(x, None)
 
 

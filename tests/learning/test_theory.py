@@ -81,3 +81,9 @@ def test_a_study_gets_the_theorems_that_hold_and_no_others(kind):
 def test_a_traced_population_runs_without_a_gap():
     run = jax.jit(lambda problem: sj.run(problem, sj.SGD(0.1), key=KEY, steps=1))
     assert set(run(GaussianLeastSquares(TRUTH)).values) == {"objective", "grad_norm_sq"}
+
+
+def test_the_variance_along_the_path_is_that_of_fresh_examples():
+    study = sj.monte_carlo(GaussianLeastSquares(TRUTH), sj.SGD(0.1), key=KEY, steps=1, seeds=4)
+    # With three standard features and unit noise, V(0) = (3 + 1)·|truth|² + 3.
+    assert sj.estimate_constants(study).variances[0] == pytest.approx(4 * TRUTH @ TRUTH + 3, 0.1)
