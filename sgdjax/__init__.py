@@ -7,6 +7,7 @@ from .checks.assertions import assert_matches_exact, assert_within_bounds
 from .checks.audit.auditor import Audit, assert_passes_audit, audit
 from .checks.check import check
 from .checks.estimates import estimate_constants
+from .checks.slack import slack
 from .checks.verdicts import Report, Verdict
 from .core.loop import Result, State, init, run, step
 from .data import Dataset, load_data
@@ -118,6 +119,7 @@ __all__ = [
     "predictions",
     "run",
     "schedules",
+    "slack",
     "step",
     "sweep",
     "transforms",

@@ -2,16 +2,21 @@
 
 import jax
 
-from ..core.arguments import MetricsLike
+from ..core.arguments import MetricsLike, Steps
 from ..problems.base import Problem
 from .monte_carlo import monte_carlo
 from .study import Study
 
 
 def replay(
-    study: Study, metrics: MetricsLike, *, problem: Problem | None = None, backend: str = "auto"
+    study: Study,
+    metrics: MetricsLike,
+    *,
+    problem: Problem | None = None,
+    backend: str = "auto",
+    at: Steps | None = None,
 ) -> Study:
-    """Record `metrics` at the steps of `study`, on its problem or one with as many examples."""
+    """Record `metrics` at the study's steps or `at`, on its problem or one with as many rows."""
     setup = study.required_setup()
     with jax.enable_x64(setup.x64):
         return monte_carlo(
@@ -20,7 +25,7 @@ def replay(
             setup.x0,
             key=study.key,
             steps=int(study.steps[-1]),
-            at=study.steps,
+            at=study.steps if at is None else at,
             metrics=metrics,
             seeds=study.seeds,
             backend=backend,
