@@ -11,9 +11,11 @@ from ..base.precision import is_traced
 from ..core.arguments import ConstantsLike, MethodLike
 from ..studies.study import Study
 from ..theory.exact.moments import expectations
-from .check import verdict_on
-from .claims import Claim, Sampled, checked_level
-from .subject import Subject, samples_for
+from .claims import Claim, checked_level
+from .explosion import explosion
+from .sampled import Sampled
+from .selection import THEOREMS, BoundsLike, selected
+from .subject import Subject, subject_of
 
 
 def assert_true(condition: Any, message: str) -> None:
@@ -40,76 +42,91 @@ def assert_on_host(holds: Callable[[Any], bool], traced: Any, message: str) -> N
 
 
 def _assert_claims(subject: Sampled, claims: list[Claim], level: float) -> None:
-    samples, share = samples_for(subject.study, claims), level / len(claims)
-    for claim in claims:
+    share, steps = level / len(claims), subject.steps
+    for claim, recorded in zip(claims, subject.recorded_for(claims), strict=True):
         message = f"{claim.name} is violated"
-        if is_traced(samples):
-            holds = lambda values, claim=claim: claim.test(values).p_value > share  # noqa: E731
-            assert_on_host(holds, samples, f"{message}; check(study) outside jit says where.")
+        if is_traced(recorded):
+            holds = lambda values, claim=claim: claim.test(values, steps)[0] > share  # noqa: E731
+            assert_on_host(holds, recorded, f"{message}; check(study) outside jit says where.")
         else:
-            with jax.core.eval_context():
-                reason = verdict_on(subject, claim, samples, share).reason
-            assert_true(not reason, f"{message} {reason}.")
+            p_value, reason = claim.test(recorded, steps)
+            assert_true(p_value > share, f"{message} {reason}.")
+
+
+def _assert_sound(subject: Subject, *, needs_proof: bool) -> None:
+    """A curve that grows without limit is kept by an exploding run too, and must not pass it."""
+    with jax.core.eval_context():
+        danger = explosion(subject, needs_proof=needs_proof)
+    assert_true(not danger, danger)
+    lost = subject.study.diverged_at
+    assert_true(((lost if is_traced(lost) else np.asarray(lost)) < 0).all(), "Some seeds diverged.")
 
 
 def assert_within_bounds(
     study: Study,
-    bound: Callable[[int], float] | None = None,
+    bound: BoundsLike | None = None,
     *,
+    bounds: BoundsLike | None = None,
     claim: MethodLike | None = None,
     constants: ConstantsLike = None,
     level: float = 0.01,
 ) -> None:
-    """Fail if the study's expectation is above a bound, or if no theorem applies to it.
+    """Fail if the study is above a bound, or if no theorem applies to it.
 
     If the bounds hold, it fails with a probability of at most `level`, whatever the tails. Under
     `chex.chexify`, the theorems need the problem, the method and `x0` built outside the trace.
 
     Args:
-        bound: a `Bound`, or your own `k -> value` on the gap. By default, every theorem whose
-            hypotheses hold; a diverged seed or an unstable step then fails too.
+        bound, bounds: one or a list, as for `check`, or your own `k -> value` on the gap. Each
+            must apply. By default, every theorem whose hypotheses hold; a diverged seed or an
+            exploding expectation then fails too.
         claim, constants: as for `check`.
+
+    Example:
+        >>> sj.assert_within_bounds(study, ["band", lambda k: 2 / (k + 1)])
     """
-    level = checked_level(level)
-    if bound is not None:
-        with jax.core.eval_context():
-            is_bare = isinstance(study, Study) and study.setup is None
-            sampled = Sampled(study) if is_bare else Subject(study, claim, constants)
-            given = sampled.bound_claim(bound)
-        is_tested = np.isfinite(given.ceilings[0].values).any()
-        assert_true(is_tested, "The bound is infinite at every recorded step.")
-        return _assert_claims(sampled, [given], level)
+    if bound is not None and bounds is not None:
+        raise ValueError("bound and bounds are one argument; list them all in one of the two.")
+    level, chosen = checked_level(level), bound if bounds is None else bounds
     with jax.core.eval_context():
-        subject = Subject(study, claim, constants)
-        claims, reasons = subject.theorem_claims()
-    if not claims:
-        causes = "; ".join(list(dict.fromkeys(reasons.values()))[:3])
+        subject = subject_of(study, claim, constants, needs_theory=chosen is None)
+        claims, reasons = selected(subject, THEOREMS if chosen is None else chosen)
+    if not claims and (chosen is None or not reasons):
+        causes = "; ".join(list(dict.fromkeys(reasons.values()))[:3]) or "none was listed"
         return assert_true(False, f"No theorem applies (hypotheses not met): {causes}.")
+    if chosen is not None:
+        for name, reason in reasons.items():
+            return assert_true(False, f"{name} does not apply (hypotheses not met): {reason}.")
+        for each in claims:
+            is_tested = np.isfinite(each.ceilings[0].values).any()
+            assert_true(is_tested, f"{each.name} is infinite at every recorded step.")
     _assert_claims(subject, claims, level)
-    # A bound that grows without limit holds for an unstable run too, and must not pass it.
-    assert_true(subject.is_stable, str(subject.instability))
-    lost = study.diverged_at if is_traced(study.diverged_at) else np.asarray(study.diverged_at)
-    return assert_true((lost < 0).all(), "Some seeds diverged.")
+    if chosen is None and isinstance(subject, Subject):
+        _assert_sound(subject, needs_proof=True)
+    return None
 
 
 def assert_matches_exact(
     study: Study, *, claim: MethodLike | None = None, level: float = 0.01
 ) -> None:
-    """Fail if a least-squares study departs from `exact`, or if `exact` cannot judge it.
+    """Fail if a study of a quadratic departs from `exact`, explodes, or cannot be judged by it.
 
     It bets against both the exact gap and the exact spread about E X^k, so it sees a run that is
     too fast as well as one that is too slow. A right study fails with a probability of at most
-    `level`, whatever the tails. The seeds run again to record their iterates.
+    `level`, whatever the tails. The seeds run again to measure that spread.
+
+    Example:
+        >>> sj.assert_matches_exact(study, claim=sj.SGD(0.01))
     """
     with jax.core.eval_context():
         level, subject = checked_level(level), Subject(study, claim)
         try:
-            exact = expectations(
-                subject.setup.problem, subject.method, subject.setup.x0, study.steps
-            )[0]
+            setup = subject.setup
+            exact = expectations(setup.problem, subject.method, setup.x0, study.steps)[0]
             claims, cause = [subject.exact_claim(exact)], ""
         except HypothesesNotMet as error:
             claims, cause = [], str(error)
     if not claims:
         return assert_true(False, f"The exact curve cannot judge this study: {cause}.")
-    return _assert_claims(subject, claims, level)
+    _assert_claims(subject, claims, level)
+    return _assert_sound(subject, needs_proof=False)

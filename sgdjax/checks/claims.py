@@ -1,20 +1,26 @@
-"""Claims about a study's expectations: built eagerly from theory, then put to its samples."""
+"""Claims about a study: built eagerly from theory, then put to its samples."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ..base.settings import number
-from ..base.trees import coarsest_dtype
-from ..studies.study import Study
+from ..base.tables import format_cell
+from ..studies.statistics import quantile_of
 from ..theory.curves import Bound
 from .betting import bet, log_mean_exp
 
 EXACT = "exact"
-_ROUNDINGS = 64
+
+
+class Outcome(NamedTuple):
+    """The log of 1/p against a ceiling, and the columns that speak most against it."""
+
+    evidence: float
+    worst: np.ndarray
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -28,26 +34,78 @@ class Ceiling:
     # Where a path has no randomness yet, so that it is its own mean.
     is_certain: np.ndarray
     below_resolution: np.ndarray
-    transform: Callable[[np.ndarray], np.ndarray] | None = None
+    # Samples below this are negative by more than rounding.
+    lowest: float = -np.inf
+    # If no study records the metric: (column, every seed's x) -> every seed's value.
+    measure: Callable[[int, np.ndarray], np.ndarray] | None = None
+    # If it is the shortfall of the metric that is bounded, the level that it falls short of.
+    short_of: np.ndarray | None = None
 
-    def bet(self, recorded: Any) -> tuple[float, np.ndarray]:
-        """The log of the wealth won against this ceiling, and the columns that won most."""
-        samples = np.asarray(recorded, np.float64)[:, : len(self.values)]
+    def samples(self, recorded: ArrayLike) -> np.ndarray:
+        """The bounded quantity as seeds × steps, from its metric or from the iterates."""
+        found = np.asarray(recorded, np.float64)[:, : len(self.values)]
         with np.errstate(all="ignore"):
-            samples = samples if self.transform is None else self.transform(samples)
-            ratios = np.where(np.isnan(samples), np.inf, np.maximum(samples, 0)) / self.allowed
+            if self.measure is not None and found.ndim > 2:
+                found = np.stack(
+                    [self.measure(at, found[:, at]) for at in range(found.shape[1])], 1
+                )
+            if found.ndim != 2:
+                raise ValueError(
+                    f"{self.metric!r} is an array at each step; bound a single number."
+                )
+            found = np.where(np.isnan(found), np.inf, found)
+            return found if self.short_of is None else np.maximum(self.short_of - found, 0)
+
+    def measured(self, samples: np.ndarray) -> np.ndarray:
+        with np.errstate(over="ignore"):
+            return samples.mean(axis=0)
+
+    def test(self, samples: np.ndarray) -> Outcome:
+        if samples.min() < self.lowest:
+            raise ValueError(
+                f"{self.metric!r} goes down to {samples.min():.3g}, but a bound on a mean can be "
+                "tested only for a nonnegative metric; shift it, or give the Bound a probability."
+            )
+        with np.errstate(all="ignore"):
+            ratios = np.maximum(samples, 0) / self.allowed
         is_tested = np.isfinite(self.allowed)
         broken = np.flatnonzero(is_tested & self.is_certain & (ratios > 1).any(axis=0))
         if len(broken):
-            return np.inf, broken[:1]
+            return Outcome(np.inf, broken[:1])
         columns = np.flatnonzero(is_tested & ~self.is_certain)
         evidence = bet(ratios[:, columns])
-        return evidence.log_wealth, columns[evidence.worst]
+        return Outcome(evidence.log_wealth, columns[evidence.worst])
+
+    def finding(self, samples: np.ndarray, column: int) -> str:
+        what = self.metric if self.short_of is None else f"shortfall of the {self.metric}"
+        measured, value = self.measured(samples)[column], self.values[column]
+        return f"the mean {what} is {format_cell(measured)} against {format_cell(value)}"
 
 
-class Outcome(NamedTuple):
-    p_value: float
-    worst: np.ndarray
+@dataclasses.dataclass(frozen=True, eq=False)
+class PathCeiling(Ceiling):
+    """At each of those steps, a path is at most `values` with at least this probability."""
+
+    probability: float = 1.0
+
+    def measured(self, samples: np.ndarray) -> np.ndarray:
+        return quantile_of(samples, self.probability)
+
+    def test(self, samples: np.ndarray) -> Outcome:
+        """The seeds above it are binomial at each step; Bonferroni's factor joins the steps."""
+        from scipy.special import bdtrc
+
+        above, steps = np.sum(samples > self.allowed, axis=0), np.isfinite(self.allowed).sum()
+        p_value = bdtrc(above.max() - 1, len(samples), 1 - self.probability) * max(steps, 1)
+        with np.errstate(divide="ignore"):
+            return Outcome(-np.log(p_value), above.argmax(keepdims=True))
+
+    def finding(self, samples: np.ndarray, column: int) -> str:
+        above = np.sum(samples[:, column] > self.allowed[column])
+        return (
+            f"{above:,} of {len(samples):,} seeds have a {self.metric} above "
+            f"{format_cell(self.values[column])}, where {100 * (1 - self.probability):.3g}% may"
+        )
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -58,71 +116,23 @@ class Claim:
     ceilings: tuple[Ceiling, ...]
     bound: Bound | None = None
 
-    def test(self, samples: Mapping[str, Any]) -> Outcome:
-        results = [ceiling.bet(samples[ceiling.metric]) for ceiling in self.ceilings]
-        log_wealth = float(log_mean_exp([wealth for wealth, _ in results]))
-        return Outcome(
-            float(np.exp(-max(log_wealth, 0))), max(results, key=lambda pair: pair[0])[1]
+    def test(self, recorded: Sequence[ArrayLike], steps: np.ndarray) -> tuple[float, str]:
+        """The p-value, and where the evidence is clearest, from what each ceiling recorded."""
+        samples = [each.samples(own) for each, own in zip(self.ceilings, recorded, strict=True)]
+        outcomes = [each.test(own) for each, own in zip(self.ceilings, samples, strict=True)]
+        evidence = [outcome.evidence for outcome in outcomes]
+        p_value, index = (
+            float(np.exp(-log_mean_exp(evidence).clip(min=0))),
+            int(np.argmax(evidence)),
         )
+        if p_value == 1:
+            return p_value, ""
+        first, last = outcomes[index].worst[[0, -1]]
+        where = f"step {steps[last]:,}"
+        span = where if first == last else f"steps {steps[first]:,}-{steps[last]:,}"
+        finding = self.ceilings[index].finding(samples[index], last)
+        return p_value, f"most clearly at {span} (p = {p_value:.1e}): at {where} {finding}"
 
 
 def checked_level(level: float) -> float:
     return float(number("level", level, positive=True, below=1))
-
-
-def _value_at(bound: Callable[[int], Any], step: int) -> float:
-    """A formula such as c/k says nothing at step 0, which is no error."""
-    try:
-        with np.errstate(divide="ignore", over="ignore"):
-            return float(bound(step))
-    except (ZeroDivisionError, OverflowError):
-        return np.inf
-
-
-class Sampled:
-    """A study as far as it is known without its problem: enough to test a given bound."""
-
-    def __init__(self, study: Study):
-        if not isinstance(study, Study):
-            raise TypeError(f"study is a {type(study).__name__}; pass the result of monte_carlo.")
-        self.study, self.steps, self.dtype = study, study.steps, coarsest_dtype(study.parameters)
-        self._relative = _ROUNDINGS * float(jnp.finfo(self.dtype).eps)
-        self._highest = float(jnp.finfo(self.dtype).max) ** 0.75
-
-    def start_value(self, metric: str) -> float:
-        return np.inf
-
-    def _is_certain(self, metric: str) -> np.ndarray:
-        return np.zeros(len(self.steps), bool)
-
-    def _rounding(self, metric: str, values: np.ndarray) -> Any:
-        return float(jnp.finfo(self.dtype).tiny)
-
-    def ceiling(self, metric: str, values: np.ndarray, *, extra: Any = 0.0) -> Ceiling:
-        known = slice(len(values))
-        absolute = self._rounding(metric, values) + extra
-        is_certain = self._is_certain(metric)[known]
-        with np.errstate(over="ignore", invalid="ignore"):
-            # On a single path, rounding errors add to the distance, not to its square.
-            crossed = 2 * np.sqrt(values * absolute)
-            crossed += values * self._relative * np.minimum(self.steps[known], 100)
-            allowed = values * (1 + self._relative) + absolute + np.where(is_certain, crossed, 0)
-        # A bound this high is kept by paths that overflow, so an overflow says nothing against it.
-        allowed = np.where(allowed < self._highest, allowed, np.inf)
-        is_blurred = (absolute > values / 10) & (self.steps[known] > 0)
-        return Ceiling(metric, values, allowed, is_certain, is_blurred)
-
-    def bound_claim(self, bound: Any) -> Claim:
-        """A claim from a `Bound`, or from a user's `k -> value` on the gap."""
-        if isinstance(bound, Bound):
-            return Claim(bound.name, (self.ceiling(bound.metric, bound(self.steps)),), bound)
-        if not callable(bound):
-            raise TypeError(f"bound={bound!r} is not a function; pass k -> value, or a Bound.")
-        values = np.array([_value_at(bound, step) for step in self.steps.tolist()])
-        if not (values >= 0).all():
-            index = np.flatnonzero(~(values >= 0))[0]
-            raise ValueError(
-                f"bound({self.steps[index]}) is {values[index]}; a bound on the gap must be zero "
-                "or positive (inf where it says nothing)."
-            )
-        return Claim("your bound", (self.ceiling(getattr(bound, "metric", "gap"), values),))

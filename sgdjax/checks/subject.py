@@ -1,7 +1,6 @@
-"""What theory claims about a study, and the samples that those claims need."""
+"""What theory claims about a study."""
 
 import dataclasses
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -9,22 +8,19 @@ import numpy as np
 from ..base.guarantees import HypothesesNotMet, require
 from ..core.arguments import ConstantsLike, MethodLike
 from ..core.loop import checked_method, example_start, is_initialiser
+from ..core.metrics import BUILT_IN, POINTWISE, TAIL_GAP
 from ..problems.base import exact_model, linear_model
-from ..studies.replay import replay
 from ..studies.study import Study
-from ..theory.catalogue import CATALOGUE
-from ..theory.exact.moments import EXACT_OPTIONS
+from ..theory.exact.moments import EXACT_OPTIONS, Exact
 from ..theory.exact.stability import instability
-from ..theory.given import Given
+from ..theory.given import Given, Theorem
 from ..theory.resolution import resolution
 from ..theory.start import Start
-from .claims import EXACT, Claim, Sampled
+from .claims import EXACT, Claim
+from .sampled import Sampled
 
-_POSITION = "x"
-
-
-def _position(x: Any) -> Any:
-    return x
+# A run that stalls above this share of its start had no distance to cover.
+_LATEST_STALL = 1e-3
 
 
 class Subject(Sampled):
@@ -39,77 +35,93 @@ class Subject(Sampled):
         self.method = self.setup.method if claim is None else checked_method(problem, claim)
         self.given = Given(Start(problem, x0, constants), self.method, last, self.steps)
         self.instability = instability(problem, self.method, last)
-        self.is_stable = not (self.instability and self.instability.lasts)
+        # The exact curve, once a claim has needed it.
+        self.exact: Exact | None = None
         self._resolution = resolution(
             problem, self.method, example_start(x0), self.steps, self.dtype
         )
 
     def start_value(self, metric: str) -> float:
-        return self.given.start.measure(metric)
+        start = self.given.start
+        try:
+            if metric == "objective":
+                return start.value
+            return (
+                start.measure("gap" if metric == TAIL_GAP else metric)
+                if metric in BUILT_IN
+                else np.inf
+            )
+        except HypothesesNotMet:
+            return np.inf
 
     def _is_certain(self, metric: str) -> np.ndarray:
-        if is_initialiser(self.setup.x0):
+        if is_initialiser(self.setup.x0) or metric not in BUILT_IN:
             return np.zeros(len(self.steps), bool)
         try:
             self.given.require_sgd(*EXACT_OPTIONS, l1=True)
             is_full_batch = self.given.largest_factor == 0
         except HypothesesNotMet:
             is_full_batch = False
-        # The running mean is estimated from random probes even when the path is certain.
-        return (self.steps == 0) | (is_full_batch and not metric.startswith("mean_"))
+        # A mean over steps is estimated from random probes even when the path is certain.
+        is_certain = (self.steps == 0) | (is_full_batch and metric in POINTWISE)
+        return is_certain & self.setup.problem.has_exact_value
 
     def _subtraction_error(self, metric: str) -> float:
         """Under `jit`, a `FiniteSum`'s gap is a difference of two values in working precision."""
         recorded = self.study.values.get(metric)
-        if metric != "gap" or recorded is None or linear_model(self.setup.problem):
+        if metric not in ("gap", TAIL_GAP) or recorded is None or linear_model(self.setup.problem):
             return 0.0
         try:
             return 4 * float(jnp.finfo(recorded.dtype).eps) * abs(self.given.start.best.value)
         except HypothesesNotMet:
             return 0.0
 
-    def _rounding(self, metric: str, values: np.ndarray) -> Any:
-        return self._resolution.allowance(metric, values) + self._subtraction_error(metric)
+    def _rounding(self, metric: str, values: np.ndarray, reach: float) -> np.ndarray | float:
+        if metric in BUILT_IN:
+            allowance = self._resolution.reaching(reach).allowance(metric, values)
+            return allowance + self._subtraction_error(metric)
+        # A user's metric is taken to stall at the same share of its start as the gap does.
+        stall = self._resolution.allowance("gap", np.zeros(len(values)))
+        share = stall / (self.start_value("gap") or np.inf)
+        share = np.where(share < _LATEST_STALL, share, 0)
+        return super()._rounding(metric, values, reach) + share * self._first_value(metric, values)
 
-    def theorem_claims(self) -> tuple[list[Claim], dict[str, str]]:
-        """The theorems that apply, and why each of the others does not."""
-        claims, reasons = [], {}
-        for name, theorem in CATALOGUE.items():
-            try:
-                claims.append(self.bound_claim(theorem.prove(self.given)))
-            except HypothesesNotMet as error:
-                reasons[name] = str(error)
-        return claims, reasons
+    def _require_range(self) -> None:
+        require(not self._resolution.out_of_range, self._resolution.out_of_range)
 
-    def exact_claim(self, exact: Any = None) -> Claim:
+    def theorem_claim(self, theorem: Theorem) -> Claim:
+        bound = theorem.prove(self.given)
+        self._require_range()
+        return self.bound_claim(bound)
+
+    def exact_claim(self, exact: Exact | None = None) -> Claim:
         """The gap, and the spread about E X^k, which also grows when the gap is too low."""
-        hessian = exact_model(self.setup.problem).hessian
+        model = exact_model(self.setup.problem)
         self.given.require_sgd(*EXACT_OPTIONS)
-        require(self.is_stable, "the step is above the largest mean-square stable one")
-        exact = exact or self.given.exact[0]
+        self._require_range()
+        is_unstable = self.instability and self.instability.lasts
+        require(not is_unstable, "the step is above the largest mean-square stable one")
+        self.exact = exact = exact or self.given.exact[0]
         gaps, centres = exact.mean("gap"), exact.mean("x")
 
         def energy(errors: np.ndarray) -> np.ndarray:
-            return np.sum((errors @ hessian) * errors, axis=-1) / 2
+            return np.sum((errors @ model.hessian) * errors, axis=-1) / 2
 
         with np.errstate(all="ignore"):
-            spreads = gaps - energy(centres - self.given.start.best.x)
+            spreads = gaps - energy(centres - model.minimiser)
         spreads = np.where(np.isfinite(spreads), np.maximum(spreads, 0), np.inf)
+        own_error = self._resolution.of_exact[: len(gaps)]
         spread = dataclasses.replace(
-            self.ceiling("gap", spreads, extra=self._relative * gaps),
-            metric=_POSITION,
-            transform=lambda positions: energy(positions - centres),
+            self.ceiling("gap", spreads, extra=self._relative * gaps + own_error),
+            metric="spread about the exact mean",
+            measure=lambda column, x: energy(x - centres[column]),
         )
-        return Claim(EXACT, (self.ceiling("gap", gaps), spread))
+        return Claim(EXACT, (self.ceiling("gap", gaps, extra=own_error), spread))
 
 
-def samples_for(study: Study, claims: list[Claim]) -> dict[str, Any]:
-    """What the claims need. Whatever the study lacks is recorded by running its seeds again."""
-    needed = dict.fromkeys(ceiling.metric for claim in claims for ceiling in claim.ceilings)
-    missing = [name for name in needed if name not in study.values or name == _POSITION]
-    recorded = study.values
-    if missing:
-        metrics = [{name: _position} if name == _POSITION else name for name in missing]
-        backend = "general" if study.backend == "general" else "auto"
-        recorded = recorded | replay(study, metrics, backend=backend).values
-    return {name: recorded[name] for name in needed}
+def subject_of(
+    study: Study, claim: MethodLike | None, constants: ConstantsLike, *, needs_theory: bool
+) -> Sampled:
+    """A study without its problem can still be set against bounds that are given whole."""
+    is_bare = isinstance(study, Study) and study.setup is None and not needs_theory
+    return Sampled(study) if is_bare else Subject(study, claim, constants)

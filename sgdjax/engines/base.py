@@ -15,7 +15,7 @@ from ..base.errors import named
 from ..base.programs import Programs
 from ..base.trees import PyTree, Sealed
 from ..core.loop import State, initial_state
-from ..core.metrics import Metrics
+from ..core.metrics import HostMetric, Metrics
 from ..methods.base import Method
 from ..problems.base import Frozen, Problem
 from .devices import Processes
@@ -87,7 +87,10 @@ class Job:
 
     def metric_sizes(self, metrics: Metrics) -> list[int]:
         """How many numbers each metric gives."""
-        own, state = metrics.only(metrics.functions.open()), self.outline
+        functions, state = metrics.functions.open(), self.outline
+        own = metrics.only(
+            name for name in functions if not isinstance(functions[name], HostMetric)
+        )
         arguments = (own, self.problem, state.parameters, state.context)
         shapes = jax.eval_shape(Metrics.__call__, *arguments) if own.names else {}
         return [shapes[name].size if name in shapes else 1 for name in metrics.names]

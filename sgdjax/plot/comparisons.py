@@ -110,7 +110,7 @@ def sweep(result: Sweep, ax: "Axes | None" = None, *, along: str | None = None) 
     lines = np.moveaxis(indices, list(result.grid).index(along), -1).reshape(-1, len(places))
     lines, places = lines[:, order], places[order]
     others = settings_of({key: values for key, values in result.grid.items() if key != along})
-    bands = np.array([np.array(study.interval(name))[:, -1] for study in result.studies])
+    bands = np.array([np.array(study._mean_interval(name))[:, -1] for study in result.studies])
     starts = _starts(result.studies, name)
     ceiling = _fit_height(ax, means, starts, name)
     for index, (line, setting) in enumerate(zip(lines, others, strict=True)):
@@ -176,7 +176,7 @@ def comparison(
         paid, lost = costs > 0, int(study.diverged.sum())
         label = plain(method) + f" ({lost:,} diverged)" * bool(lost)
         style = {"color": f"C{index}", "ls": ("-", "--", ":")[index // 10 % 3], "markevery": [-1]}
-        band = np.array(study.interval(name))[:, paid]
+        band = np.array(study._mean_interval(name))[:, paid]
         _draw(ax, costs[paid], mean[paid], band, ceiling, label=label, **style)
     ax.set_xscale("log")
     ax.set_xlabel("steps" if unit == "steps" else "single-example gradients")

@@ -35,12 +35,13 @@ class Controlled(Tabular, Immutable):
     _samples: np.ndarray
 
     def mean(self, name: str = "gap") -> np.ndarray:
-        return lookup({"gap": self._samples}, name).mean(axis=0)
+        return lookup({"gap": self._samples}, name).mean(axis=0).clip(min=0)
 
     def interval(
         self, name: str = "gap", confidence: float = 0.95
     ) -> tuple[np.ndarray, np.ndarray]:
-        return hall_interval(lookup({"gap": self._samples}, name), confidence)
+        low, high = hall_interval(lookup({"gap": self._samples}, name), confidence)
+        return np.maximum(low, 0), np.maximum(high, 0)
 
     def table(self) -> Table:
         columns = (self.steps, self.mean(), *self.interval(), self.variance_reduction)

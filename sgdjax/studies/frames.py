@@ -4,11 +4,14 @@ from typing import Any
 
 import numpy as np
 
+from ..base.tables import printable
+
 _FORMULA_MARKS = ("=", "+", "-", "@")
 
 
 def as_text(name: str) -> str:
-    """A leading apostrophe keeps a spreadsheet from running the name as a formula."""
+    """On one line, and after an apostrophe if a spreadsheet would run it as a formula."""
+    name = printable(name)
     return f"'{name}" if name.lstrip().startswith(_FORMULA_MARKS) else name
 
 

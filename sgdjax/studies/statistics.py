@@ -1,6 +1,21 @@
-"""Confidence intervals and tests for the mean of skewed samples."""
+"""Confidence intervals and tests for skewed samples, which lie along axis 0."""
 
 import numpy as np
+from numpy.typing import ArrayLike
+
+Interval = tuple[np.ndarray, np.ndarray]
+
+
+def tail_of(confidence: float) -> float:
+    """The chance that an interval misses on a given side."""
+    if not 0 < confidence < 1:
+        raise ValueError(f"confidence={confidence} is not between 0 and 1; try 0.95.")
+    return (1 - confidence) / 2
+
+
+def _lowest(samples: np.ndarray) -> np.ndarray:
+    """How low an interval may go: a metric that was never negative is taken to stay so."""
+    return np.where((np.asarray(samples) < 0).any(axis=0), -np.inf, 0.0)
 
 
 def _moments(samples: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -15,17 +30,11 @@ def _moments(samples: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     return mean, scale * np.sqrt(variance * size / max(size - 1, 1)), skew
 
 
-def hall_interval(samples: np.ndarray, confidence: float = 0.95) -> tuple[np.ndarray, np.ndarray]:
-    """Student's interval for the mean along axis 0, with Hall's (1992) skew correction.
-
-    It is approximate, and says nothing (-inf, inf) with one sample or an infinite one.
-    """
+def _hall(samples: np.ndarray, confidence: float) -> Interval:
     from scipy.special import stdtrit
 
-    if not 0 < confidence < 1:
-        raise ValueError(f"confidence={confidence} is not between 0 and 1; try 0.95.")
     size = len(samples)
-    quantile = stdtrit(size - 1, (1 + confidence) / 2) / np.sqrt(size)
+    quantile = stdtrit(size - 1, 1 - tail_of(confidence)) / np.sqrt(size)
     with np.errstate(all="ignore"):
         mean, deviation, skew = _moments(samples)
 
@@ -39,6 +48,65 @@ def hall_interval(samples: np.ndarray, confidence: float = 0.95) -> tuple[np.nda
         return endpoint(quantile, -np.inf), endpoint(-quantile, np.inf)
 
 
+def hall_interval(samples: np.ndarray, confidence: float = 0.95) -> Interval:
+    """Student's interval for the mean, with Hall's (1992) skew correction.
+
+    It is approximate, and says nothing with one sample or an infinite one. It goes below zero
+    only if a sample does.
+    """
+    low, high = _hall(samples, confidence)
+    return np.maximum(low, _lowest(samples)), high
+
+
+def is_dominated(samples: np.ndarray) -> np.ndarray:
+    """Do the largest 2% of these nonnegative samples carry most of their mean?"""
+    size = len(samples)
+    rest = size - max(size // 50, 1)
+    # Of a few samples one often holds half. A squared normal passes this share once in 1,000.
+    share = max(0.5, 1 - (1e-3 / size) ** (2 / max(size - 1, 1)))
+    with np.errstate(all="ignore"):
+        largest = np.partition(samples, rest, axis=0)[rest:].sum(axis=0)
+        return (largest > share * samples.sum(axis=0)) & (size > 1)
+
+
+def are_identical(arrays: list[np.ndarray]) -> bool:
+    return all((each == each[:1]).all() for each in arrays)
+
+
+def _checked_share(q: ArrayLike) -> np.ndarray:
+    share = np.asarray(q)
+    if share.dtype.kind not in "iuf" or not ((share >= 0) & (share <= 1)).all():
+        raise ValueError(f"quantile={q!r} is not between 0 and 1; the median is 0.5.")
+    return share
+
+
+def quantile_of(samples: np.ndarray, q: ArrayLike) -> np.ndarray:
+    """`np.quantile`, which by itself gives NaN next to an infinite sample."""
+    share = _checked_share(q)
+    lower, higher = (np.quantile(samples, share, 0, method=side) for side in ("lower", "higher"))
+    with np.errstate(invalid="ignore"):
+        between = np.quantile(samples, share, axis=0)
+    return np.where((lower == higher) | np.isinf(higher), higher, between)
+
+
+def quantile_interval(samples: np.ndarray, q: float, confidence: float = 0.95) -> Interval:
+    """Two order statistics that hold the true quantile with at least this chance, for any law.
+
+    The number of samples below the quantile is binomial. An end that would need more samples
+    than there are is infinite, or 0 if no sample is negative.
+    """
+    from scipy.special import bdtr
+
+    size, tail = len(samples), tail_of(confidence)
+    at_most = bdtr(np.arange(size + 1), size, float(_checked_share(q)))
+    low, high = np.sum(at_most <= tail) - 1, np.sum(at_most < 1 - tail)
+    ordered = np.sort(samples, axis=0)
+    return (
+        ordered[low] if low >= 0 else _lowest(samples),
+        ordered[high] if high < size else np.full(samples.shape[1:], np.inf),
+    )
+
+
 def paired_test(differences: np.ndarray, confidence: float) -> tuple[float, float, float, float]:
     """(low, high, p-value, standardised mean), each end the wider of Student's and Hall's.
 
@@ -49,7 +117,7 @@ def paired_test(differences: np.ndarray, confidence: float) -> tuple[float, floa
 
     size, (mean, deviation, skew) = len(differences), _moments(differences)
     margin = stdtrit(size - 1, (1 + confidence) / 2) * deviation / np.sqrt(size)
-    low, high = hall_interval(differences, confidence)
+    low, high = _hall(differences, confidence)
     if deviation == 0:
         effect = corrected = np.copysign(np.inf, mean) if mean else 0.0
     else:

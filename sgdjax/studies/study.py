@@ -1,6 +1,9 @@
 """The outcome of many seeds."""
 
 import copy
+import functools
+import warnings
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import equinox as eqx
@@ -9,18 +12,22 @@ import numpy as np
 
 from ..base.immutable import Immutable
 from ..base.precision import is_traced
+from ..base.settings import count
 from ..base.tables import Table, Tabular, plain_values
 from ..base.trees import PyTree, coarsest_dtype
 from ..core.loop import example_start, lookup
+from ..core.metrics import BUILT_IN
 from ..problems.base import assembled
 from ..storage.archive import Archive, PathLike, writable_path
 from ..storage.fingerprints import described
-from ..theory.exact import stability
+from ..theory.exact.stability import Instability, instability
 from ..theory.resolution import resolution
 from .frames import long_frame
+from .rare_paths import RarePaths, rare_paths
+from .rate import Rate, fitted_rate
 from .setup import Saved, Setup, study_settings
-from .statistics import hall_interval
-from .summary import means_table
+from .statistics import Interval, are_identical, hall_interval, quantile_interval, quantile_of
+from .summary import means_table, single_numbers
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -112,20 +119,112 @@ class Study(Tabular, Immutable, eqx.Module):
         with np.errstate(over="ignore"):
             return self._samples(name).mean(axis=0)
 
-    def interval(self, name: str, confidence: float = 0.95) -> tuple[np.ndarray, np.ndarray]:
-        """A pointwise, approximate confidence interval (low, high) for `mean`, aware of skew."""
-        return hall_interval(self._samples(name), confidence)
+    def quantile(self, name: str, q: float | Sequence[float]) -> np.ndarray:
+        """The value that a share `q` of the seeds stay below, at each of `steps`.
+
+        A diverged seed counts as infinite. Several shares give a row each.
+
+        Example:
+            >>> median, bad_luck = study.quantile("gap", [0.5, 0.99])
+        """
+        return quantile_of(self._samples(name), q)
+
+    def _rare_paths(self, name: str) -> RarePaths:
+        floor = functools.partial(self._resolved_above, name)
+        return rare_paths(name, self._samples(name), self.steps, self.setup, floor)
+
+    def _mean_interval(self, name: str, confidence: float = 0.95) -> Interval:
+        low, high = hall_interval(self._samples(name), confidence)
+        if high.ndim > 1:
+            return low, high
+        exact = self._rare_paths(name).correction
+        return np.fmin(low, exact), np.fmax(high, exact)
+
+    def interval(
+        self, name: str, confidence: float = 0.95, *, quantile: float | None = None
+    ) -> Interval:
+        """A confidence interval (low, high) at each of `steps`, for the mean or for a quantile.
+
+        A quantile's holds for any distribution. The mean's is approximate, and aware of skew.
+        Where rare paths carry the mean it is widened to hold the exact one; if the problem has
+        none, a `RuntimeWarning` says so.
+
+        Example:
+            >>> low, high = study.interval("gap", quantile=0.9)
+        """
+        if quantile is not None:
+            return quantile_interval(self._samples(name), quantile, confidence)
+        if (rare := self._rare_paths(name)).unsettled.any():
+            found = rare.warnings(name, self._samples(name), self.steps)
+            warnings.warn(found[-1], RuntimeWarning, stacklevel=2)
+        return self._mean_interval(name, confidence)
+
+    def rate(
+        self, name: str, start: int = 1, stop: int | None = None, *, confidence: float = 0.95
+    ) -> Rate:
+        """The slope of log mean against log step, with an interval from resampling the seeds.
+
+        Args:
+            start, stop: the first and last steps to fit. Those below resolution are left out.
+
+        Example:
+            >>> rate = study.rate("gap", start=1000)
+            >>> rate.low <= rate.slope <= rate.high
+            True
+        """
+        steps, mean = self.steps, self.mean(name)
+        if mean.ndim != 1:
+            raise ValueError(f"{name!r} is an array at each step; choose a single number.")
+        last = steps[-1] if stop is None else count("stop", stop)
+        fitted = (steps >= max(count("start", start, 0), 1)) & (steps <= last)
+        if self.setup is not None and name in BUILT_IN:
+            fitted &= ~self.below_resolution(name)
+        if fitted.sum() < 2:
+            raise ValueError(
+                f"start={start} and stop={last} hold fewer than two recorded steps above "
+                "resolution; widen the range, record more steps with at=, or turn x64 on."
+            )
+        if (is_unfit := fitted & ~(np.isfinite(mean) & (mean > 0))).any():
+            raise ValueError(
+                f"the mean {name} is {mean[is_unfit][0]:g} at step {steps[is_unfit][0]:,}, which "
+                "has no finite logarithm; choose start and stop to leave it out."
+            )
+        if (is_missed := fitted & self._rare_paths(name).in_doubt).any():
+            warnings.warn(
+                f"Rare paths carry the mean {name} at step {steps[is_missed][0]:,}, so the true "
+                "slope may lie outside its interval.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        return fitted_rate(self._samples(name)[:, fitted], steps[fitted], confidence)
+
+    def _resolved_above(self, name: str) -> np.ndarray:
+        setup, dtype = self.required_setup(), coarsest_dtype(self.parameters)
+        floor = resolution(setup.problem, setup.method, example_start(setup.x0), self.steps, dtype)
+        return floor.typical(name)
 
     def below_resolution(self, name: str = "gap") -> np.ndarray:
         """The steps at which the mean is so small that it may reflect rounding, not the method."""
-        setup, dtype = self.required_setup(), coarsest_dtype(self.parameters)
-        floor = resolution(setup.problem, setup.method, example_start(setup.x0), self.steps, dtype)
-        return self.mean(name) < floor.typical(name)
+        return self.mean(name) < self._resolved_above(name)
 
-    def _warnings(self) -> list[str]:
-        """Why the mean cannot be trusted, if the study ran above the largest stable step."""
+    def _instability(self) -> Instability | None:
         setup = self.setup
-        return [] if setup is None else stability.warnings(setup.problem, setup.method, setup.steps)
+        return None if setup is None else instability(setup.problem, setup.method, setup.steps)
+
+    def _warnings(self, name: str | None = None, at: slice = slice(None)) -> list[str]:
+        """Why a mean cannot be trusted at some of the recorded steps; by default the first's."""
+        found = [str(unstable)] if (unstable := self._instability()) else []
+        if name := name or next(iter(single_numbers(self.values)), None):
+            rare = self._rare_paths(name).at(at)
+            found += rare.warnings(name, self._samples(name)[:, at], self.steps[at])
+        may_differ = self.seeds > 1 and self.recorded[-1] > 0 and not self.diverged.any()
+        may_differ &= self.setup is None or self.setup.method.sampler is not None
+        if may_differ and are_identical(jax.tree.leaves((self.parameters, self.values))):
+            found.append(
+                f"All {self.seeds:,} seeds are identical: either nothing in the run is random, or "
+                "its randomness ignores the seed, as when an optimiser holds a key of its own."
+            )
+        return found
 
     def _title(self) -> str:
         size = f"{self.seeds:,} seed{'s' * (self.seeds != 1)}, {self.backend} path"
@@ -134,8 +233,8 @@ class Study(Tabular, Immutable, eqx.Module):
         saved = self.saved.settings if self.saved else {}
         return f"{saved['method']} on {saved['problem']}: {size}" if "method" in saved else size
 
-    def table(self) -> Table:
-        """The means at about ten of the recorded steps."""
+    def table(self, quantile: float | Sequence[float] = ()) -> Table:
+        """The means at about ten of the recorded steps, and any quantiles of the first metric."""
         if is_traced((self.values, self.diverged_at)) or np.ndim(self.diverged_at) != 1:
             return Table((), (), f"A traced or batched study of {', '.join(self.values) or 'x'}")
         values = {name: self._samples(name) for name in self.values}
@@ -146,7 +245,10 @@ class Study(Tabular, Immutable, eqx.Module):
         notes += self._warnings()
         if self.resumed_from:
             notes.append(f"Resumed from a checkpoint at step {self.resumed_from:,}.")
-        return means_table(self._title(), self.steps, values, np.asarray(self.diverged_at), notes)
+        lost, shares = np.asarray(self.diverged_at), np.atleast_1d(quantile).tolist()
+        return means_table(
+            self._title(), self.steps, values, lost, notes, self._mean_interval, shares
+        )
 
     def to_dataframe(self) -> "DataFrame":
         """A pandas DataFrame with a row for each seed and step, and a column for each metric."""
@@ -157,7 +259,7 @@ class Study(Tabular, Immutable, eqx.Module):
         """The settings, means and 95% intervals for JSON, with None for what is not finite."""
         metrics = {}
         for name in self.values:
-            low, high = self.interval(name)
+            low, high = self._mean_interval(name)
             metrics[name] = {"mean": self.mean(name), "low": low, "high": high}
         found = {
             "settings": self.settings,

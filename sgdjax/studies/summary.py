@@ -1,9 +1,11 @@
 """A study's means as a short table."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from ..base.tables import Table
-from .statistics import hall_interval
+from .statistics import Interval, quantile_interval, quantile_of
 
 _ROWS = 10
 
@@ -17,23 +19,36 @@ def _shown_columns(steps: np.ndarray) -> np.ndarray:
     return np.unique(np.abs(scale - wanted[:, None]).argmin(axis=1))
 
 
+def single_numbers(values: dict[str, np.ndarray]) -> list[str]:
+    """The metrics that are one number a step, the gap first."""
+    names = [name for name, value in values.items() if value.ndim == 2]
+    return sorted(names, key=lambda name: name != "gap")
+
+
 def means_table(
     title: str,
     steps: np.ndarray,
     values: dict[str, np.ndarray],
     diverged_at: np.ndarray,
     remarks: list[str],
+    interval: Callable[[str], Interval],
+    shares: list[float],
 ) -> Table:
     shown, seeds = _shown_columns(steps), len(diverged_at)
-    names = [name for name, value in values.items() if value.ndim == 2]
-    names.sort(key=lambda name: name != "gap")
+    names = single_numbers(values)
     columns, notes = [("step", steps)], []
     for name in names:
         with np.errstate(over="ignore"):
             columns.append((name, values[name].mean(axis=0)))
         if name == names[0] and seeds > 1:
-            columns += zip(("95% low", "95% high"), hall_interval(values[name]), strict=True)
+            columns += zip(("95% low", "95% high"), interval(name), strict=True)
             notes.append(f"Means over the seeds, with a confidence interval for the mean {name}.")
+    for share in shares if names else ():
+        first = values[names[0]]
+        found = (quantile_of(first, share), *quantile_interval(first, share))
+        columns += zip((f"{names[0]} q{share:g}", "low", "high"), found, strict=True)
+    if shares and names:
+        notes.append("Each quantile has a 95% interval that holds for any distribution.")
     if len(shown) < len(steps):
         notes.append(f"{len(shown)} of the {len(steps):,} recorded steps are shown.")
     lost = diverged_at[diverged_at >= 0]

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from ..base.guarantees import HypothesesNotMet
 from ..base.settings import number
 from ..core.arguments import Steps
 
@@ -13,6 +14,19 @@ Curve = Callable[[np.ndarray], np.ndarray]
 # How far `steps_needed` looks, for a closed form and for a schedule that must be stepped through.
 _FARTHEST = 2**62
 _FARTHEST_BY_STEP = 2**24
+
+
+def _at_one(curve: Callable[[Any], Any], step: int) -> float:
+    """A formula such as c/k says nothing at step 0, which is no error."""
+    try:
+        return float(curve(step))
+    except (ZeroDivisionError, OverflowError):
+        return np.inf
+
+
+def step_by_step(curve: Callable[[Any], Any]) -> Curve:
+    """A curve from a function of one Python int."""
+    return lambda steps: np.array([_at_one(curve, step) for step in steps.tolist()])
 
 
 def _evaluate(curve: Curve, steps: Steps) -> Any:
@@ -23,31 +37,62 @@ def _evaluate(curve: Curve, steps: Steps) -> Any:
         return np.zeros(listed.shape)
     with np.errstate(all="ignore"):
         values = np.broadcast_to(curve(listed.astype(np.int64).ravel()), listed.size)
-    return values.reshape(listed.shape).copy() if listed.ndim else float(values[0])
+    return values.reshape(listed.shape).astype(float) if listed.ndim else float(values[0])
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Bound:
-    """An upper bound on the expectation of a metric: call it with a step, or an array of steps.
+    """An upper bound on a metric: call it with a step, or an array of steps.
+
+    The theorems return these. Build your own for `check`, the assertions and `plot.convergence`.
 
     Attributes:
         metric: the name of what is bounded, as a study records it.
+        curve: `k -> value`, for an array of steps or for one; infinite where it says nothing.
         noise_floor: the bound's limit as k grows, or None if that is not known.
-        name: the theorem's name in `sgdjax.bounds`.
         basis: where the bound on the gradient noise came from, if one was needed.
+        name: what reports and plots call it.
+        probability: None for a bound on the mean, which needs a nonnegative metric. Otherwise, at
+            each step a path is at or below the curve with at least this probability.
         stops_at: the last step covered, if the bound ran out of work; it is infinite from there on.
+
+    Example:
+        >>> mine = Bound("gap", lambda k: 2 / (k + 1), name="my theorem")
+        >>> mine(3)
+        0.5
     """
 
     metric: str
-    curve: Curve = dataclasses.field(repr=False)
+    curve: Callable[[Any], Any] = dataclasses.field(repr=False)
     noise_floor: float | None = None
     basis: str = ""
     name: str = ""
     _reach: int = dataclasses.field(default=_FARTHEST, repr=False)
-    stops_at: int | None = dataclasses.field(default=None, kw_only=True)
+    probability: float | None = dataclasses.field(default=None, kw_only=True)
+    stops_at: int | None = dataclasses.field(default=None, kw_only=True, repr=False)
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.metric, str) or not callable(self.curve):
+            raise TypeError(
+                f"metric={self.metric!r:.40} and curve={self.curve!r:.40} are not a name and a "
+                "function; write Bound('gap', lambda k: 1 / (k + 1))."
+            )
+        if isinstance(self.noise_floor, str):
+            raise TypeError(f"noise_floor={self.noise_floor!r} is text; pass a name as name=.")
+        if self.probability is not None and not 0 < self.probability <= 1:
+            raise ValueError(f"probability={self.probability} is not in (0, 1]; try 0.99.")
+
+    def _values(self, steps: np.ndarray) -> np.ndarray:
+        try:
+            return self.curve(steps)
+        except HypothesesNotMet:
+            raise
+        except (TypeError, ValueError):
+            # Plain Python, with `if`, `min` or `math`, takes one step at a time.
+            return step_by_step(self.curve)(steps)
 
     def __call__(self, k: Steps) -> Any:
-        return _evaluate(self.curve, k)
+        return _evaluate(self._values, k)
 
     def steps_needed(self, accuracy: float, *, above_floor: bool = False) -> int:
         """The fewest steps at which the bound is at most `accuracy`.

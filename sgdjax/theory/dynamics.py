@@ -173,6 +173,7 @@ class Dynamics:
                 values = recur(last, factors, added)
                 inside = (steps > stretch.steps[0]) & (steps <= stretch.steps[-1] + 1)
                 found[inside], last = values[steps[inside] - stretch.steps[0]], values[-1]
-            return found
+            # After an overflow, 0·inf says nothing either.
+            return np.where(np.isnan(found), np.inf, found)
 
         return closed_form if self.is_steady and not by_step else stepwise

@@ -8,14 +8,15 @@ from ..core.loop import checked_method
 from ..problems.base import Problem, local_model
 from .curves import Prediction
 from .dynamics import Dynamics
-from .exact.stability import is_stable, settled_gap, settled_moment
+from .exact.growth import Growth, Settings
+from .exact.stability import is_stable, settled_gap
 
 
 def plateau(problem: Problem, method: MethodLike) -> Prediction:
-    """The gap at which plain SGD with a fixed step levels off. It is exact for least squares."""
+    """The gap at which SGD with a fixed step and momentum levels off; exact on a quadratic."""
     method = checked_method(problem, method)
     dynamics = Dynamics(problem, method, 1)
-    dynamics.require_sgd()
+    dynamics.require_sgd("momentum", "nesterov")
     require(dynamics.is_steady and dynamics.weighting is None, "the method has no plateau")
     gap = settled_gap(problem, local_model(problem), method)
     require(np.isfinite(gap), "the second-order model is unstable at this step size; lower it")
@@ -49,6 +50,6 @@ def averaging(problem: Problem, method: MethodLike) -> Prediction:
     (values, vectors), noise = model.spectrum, model.noise_at_optimum
     if is_fixed:
         require(is_stable(problem, model, late, factor), "the step size is unstable; lower it")
-        noise = noise + model.noise(vectors @ settled_moment(model, late, factor) @ vectors.T)
+        noise = noise + model.noise(Growth(model, Settings(late, factor)).settled_moment())
     scale = factor * np.sum(np.diag(vectors.T @ noise @ vectors) / values) / 2
     return Prediction("gap", "averaging", scale=float(scale), start=int(weighting.start) - 1)

@@ -1,6 +1,7 @@
 """The outcome of `compare`: paired differences between methods."""
 
 import dataclasses
+import functools
 import itertools
 import math
 from typing import TYPE_CHECKING, Any
@@ -12,7 +13,7 @@ from ..studies.frames import labelled_frame
 from ..studies.statistics import paired_test
 from ..studies.study import Study
 from .budget import Budget
-from .conditions import final_mean, final_values, is_unresolved
+from .conditions import LAST, Score, score_of
 from .grid import in_words, shown
 from .sweep import Sweep
 
@@ -36,7 +37,8 @@ class Difference:
         p_value: two-sided, multiplied by the number of comparisons (Bonferroni).
         share_lower: the share of seeds on which `method` ended strictly lower.
         verdict: "better", "worse", "unclear", "diverged", or "below resolution" where both
-            gaps may reflect rounding.
+            gaps may reflect rounding. If rare paths carry a mean, the exact one takes its place;
+            where there is none, that method is never called the better one.
     """
 
     method: str
@@ -70,10 +72,19 @@ class Comparison(Tabular):
     confidence: float
     _budget: Budget
 
+    @functools.cached_property
+    def _scores(self) -> dict[str, Score]:
+        """If one method needs its exact mean, it is set against the others' exact ones."""
+        needed = any(score_of(study, self.metric).is_exact for study in self.studies.values())
+        return {
+            name: score_of(study, self.metric, prefers_exact=needed)
+            for name, study in self.studies.items()
+        }
+
     @property
     def ranking(self) -> list[str]:
         """The names, from the lowest final mean to the highest."""
-        return sorted(self.studies, key=lambda name: final_mean(self.studies[name], self.metric))
+        return sorted(self.studies, key=lambda name: self._scores[name].mean)
 
     def _pairs(self) -> list[tuple[str, str]]:
         if self.baseline is None:
@@ -92,33 +103,39 @@ class Comparison(Tabular):
             way_out = f"name two of {', '.join(self.studies)}"
             way_out += "" if self.baseline is None else f", one being {self.baseline}"
             raise ValueError(f"{method!r} was not compared with {other!r}; {way_out}.")
-        both = (self.studies[method], self.studies[other])
-        own, theirs = (final_mean(study, self.metric) for study in both)
+        first, second = self._scores[method], self._scores[other]
+        own, theirs = first.mean, second.mean
         ratio = own / theirs if own > 0 and theirs > 0 else math.nan
-        values = [final_values(study, self.metric) for study in both]
         low = high = effect_size = p_value = math.nan
         if math.isinf(own) or math.isinf(theirs):
             verdict = "diverged"
         else:
             each_confidence = 1 - (1 - self.confidence) / len(pairs)
-            low, high, p_value, effect_size = paired_test(np.subtract(*values), each_confidence)
+            low, high, p_value, effect_size = paired_test(
+                first.values - second.values, each_confidence
+            )
             p_value = min(p_value * len(pairs), 1.0)
             verdict = "worse" if low > 0 else "better" if high < 0 else "unclear"
-            if all(is_unresolved(study, self.metric) for study in both):
+            if (second if own > theirs else first).is_doubtful:
+                verdict = "unclear"
+            if first.is_unresolved and second.is_unresolved:
                 verdict = "below resolution"
         figures = (own - theirs, low, high, ratio, effect_size, p_value)
-        return Difference(method, other, *figures, float(np.mean(np.less(*values))), verdict)
+        share_lower = float(np.mean(first.seeds < second.seeds))
+        return Difference(method, other, *figures, share_lower, verdict)
 
     def _cells(self, name: str, reference: str) -> list[Any]:
         if name == reference:
             return [None] * 5 + ["baseline" if self.baseline else "lowest"]
         found = self.difference(name, reference)
         if found.verdict == "diverged":
-            is_lost = math.isinf(final_mean(self.studies[name], self.metric))
+            is_lost = math.isinf(self._scores[name].mean)
             return [None] * 5 + ["diverged" if is_lost else "not tested"]
         interval = f"[{format_cell(found.low)}, {format_cell(found.high)}]"
         p_value = f"<{_SMALLEST_P}" if found.p_value < _SMALLEST_P else f"{found.p_value:.2g}"
         ratio = None if math.isnan(found.ratio) else found.ratio
+        if self._scores[name].is_exact and self._scores[reference].is_exact:
+            return [ratio, found.mean, None, None, None, found.verdict]
         return [ratio, found.mean, interval, f"{found.effect_size:.2f}", p_value, found.verdict]
 
     def _notes(self, reference: str) -> list[str]:
@@ -130,6 +147,10 @@ class Comparison(Tabular):
         if tests > 1:
             family = "comparisons" if self.baseline else "pairs"
             notes.append(f"Intervals and p-values are corrected for all {tests} {family}.")
+        if exact := [name for name, score in self._scores.items() if score.is_exact]:
+            notes.append(
+                f"Rare paths carry a mean, so the exact one is used for {', '.join(exact)}."
+            )
         counts = [study.gradient_counts[-1] for study in self.studies.values()]
         if self._budget.unit == "steps" and max(counts) > 1.1 * min(counts):
             notes.append(
@@ -138,7 +159,7 @@ class Comparison(Tabular):
             )
         for name in self.ranking:
             study, tuning = self.studies[name], self.sweeps.get(name)
-            own = study._warnings()
+            own = study._warnings(self.metric, LAST)
             if tuning is not None:
                 apart = tuning.best_study.seeds
                 tuned = f"Tuned to {in_words(tuning.best)} on {apart:,} other seeds."
@@ -152,7 +173,7 @@ class Comparison(Tabular):
                 )
             if study.diverged.any():
                 own.append(f"{study.diverged.sum():,} of {study.seeds:,} seeds diverged.")
-            if is_unresolved(study, self.metric):
+            if self._scores[name].is_unresolved:
                 own.append(f"Its {self.metric} is below what this precision resolves.")
             notes += [f"{name}: {' '.join(own)}"] if own else []
         return notes
@@ -163,7 +184,7 @@ class Comparison(Tabular):
         rows = []
         for name in self.ranking:
             study = self.studies[name]
-            own = [name, study.steps[-1], final_mean(study, self.metric)]
+            own = [name, study.steps[-1], self._scores[name].mean]
             rows.append(own + self._cells(name, reference))
         tested = ["ratio", "difference", f"{100 * self.confidence:g}% interval", "effect", "p", ""]
         title = f"Mean {self.metric} after {self._budget}, {study.seeds:,} seeds"

@@ -6,21 +6,23 @@ from typing import Any
 
 import numpy as np
 
+from ..base.immutable import Immutable
 from ..base.precision import is_tracing
 from ..base.settings import count
 from ..base.trees import PyTree
 from ..core.arguments import MetricsLike, Steps
-from ..core.loop import example_start
+from ..core.loop import checked_start, example_start
 from ..core.metrics import recorded_steps, resolve_metrics
+from ..engines.base import Job
 from ..engines.memory import bytes_of, require_memory
 from ..methods.base import Method
 from ..problems.base import Problem
-from ..storage.fingerprints import state_outline
 from ..studies.monte_carlo import MAX_SEEDS, monte_carlo
 from ..studies.study import Study
 from .budget import Budget
 
 _QUIET_SECONDS = 2.0
+LAST = slice(-1, None)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,11 +53,15 @@ class Conditions:
             raise ValueError("metrics is empty, but its first entry ranks the methods; name one.")
         return names[0], self.metrics
 
-    def _require_memory(self, methods: Sequence[Method], plans: list[dict[str, Any]]) -> None:
-        """Every study is kept, with its iterates and at least one metric."""
+    def _require_memory(
+        self, methods: Sequence[Method], plan: dict[str, Any], metrics: MetricsLike
+    ) -> None:
+        """Every study is kept, with its iterates and its metrics."""
         seeds = count("seeds", self.options["seeds"], maximum=MAX_SEEDS)
-        iterate = bytes_of(state_outline(self.problem, methods[0], self.x0).parameters)
-        needed = len(methods) * seeds * (iterate + 8 * len(recorded_steps(**plans[0])))
+        job = Job(self.problem, methods[0], checked_start(self.x0), self.options["key"], seeds)
+        sizes = job.metric_sizes(resolve_metrics(self.problem, example_start(self.x0), metrics))
+        recorded = 8 * sum(sizes) * len(recorded_steps(**plan))
+        needed = len(methods) * seeds * (bytes_of(job.outline.parameters) + recorded)
         subject = f"{len(methods):,} studies of {seeds:,} seeds"
         require_memory(needed, subject, "use fewer settings, seeds or steps in `at`")
 
@@ -63,14 +69,14 @@ class Conditions:
         from tqdm import tqdm
 
         plans = [self.budget.plan(self.problem, method, self.at) for method in methods]
-        self._require_memory(methods, plans)
         (metric, metrics), studies = self.scored(), []
+        self._require_memory(methods, plans[0], metrics)
         quiet = {"delay": _QUIET_SECONDS, "leave": False, "disable": not self.options["progress"]}
         with tqdm(desc=label, total=len(methods), unit="study", **quiet) as bar:
             for method, plan in zip(methods, plans, strict=True):
                 options: dict[str, Any] = plan | self.options | {"metrics": metrics}
                 studies.append(monte_carlo(self.problem, method, self.x0, **options))
-                if studies[0][metric].ndim != 2:
+                if studies[0].values[metric].ndim != 2:
                     raise ValueError(
                         f"metrics starts with {metric!r}, which is an array, but the first entry "
                         "ranks the methods; put a single number first."
@@ -79,16 +85,41 @@ class Conditions:
         return metric, studies
 
 
-def final_values(study: Study, metric: str) -> np.ndarray:
-    """Each seed's score. Whatever is not a finite number counts as the worst one."""
-    values = study[metric][:, -1]
-    return np.where(np.isfinite(values), values, np.inf)
+@dataclasses.dataclass(frozen=True, eq=False)
+class Score(Immutable):
+    """How a study ended. Whatever is not a finite number counts as the worst score."""
+
+    seeds: np.ndarray
+    # The exact mean, if it takes the place of the seeds' own; otherwise NaN.
+    exact: float
+    # Whether the true mean may be far above the seeds' own, for all that is known.
+    is_doubtful: bool
+    is_unresolved: bool
+
+    @property
+    def is_exact(self) -> bool:
+        return not np.isnan(self.exact)
+
+    @property
+    def values(self) -> np.ndarray:
+        """A value for each seed, whose mean is the best estimate that there is."""
+        return np.full(len(self.seeds), self.exact) if self.is_exact else self.seeds
+
+    @property
+    def mean(self) -> float:
+        with np.errstate(over="ignore"):
+            return float(self.exact if self.is_exact else self.seeds.mean())
 
 
-def final_mean(study: Study, metric: str) -> float:
-    with np.errstate(over="ignore"):
-        return float(final_values(study, metric).mean())
-
-
-def is_unresolved(study: Study, metric: str) -> bool:
-    return metric in ("gap", "distance_sq") and bool(study.below_resolution(metric)[-1])
+def score_of(study: Study, metric: str, *, prefers_exact: bool = False) -> Score:
+    last, rare = study._samples(metric)[:, -1], study._rare_paths(metric)
+    is_blurred = metric in ("gap", "distance_sq") and study.below_resolution(metric)[-1]
+    is_wanted = prefers_exact and not is_blurred and np.isfinite(last).all()
+    exact, unstable = (
+        float((rare.exact if is_wanted else rare.correction)[-1]),
+        study._instability(),
+    )
+    is_sampled = bool(np.isnan(exact))
+    is_doubtful = is_sampled and bool(rare.in_doubt[-1] or (unstable and unstable.lasts))
+    seeds = np.where(np.isfinite(last), last, np.inf)
+    return Score(seeds, exact, is_doubtful, is_sampled and bool(is_blurred))

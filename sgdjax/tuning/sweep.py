@@ -17,7 +17,7 @@ from ..studies.frames import labelled_frame
 from ..studies.statistics import hall_interval
 from ..studies.study import Study
 from .budget import Budget, checked_budget
-from .conditions import Conditions, final_mean, final_values, is_unresolved
+from .conditions import LAST, Conditions, Score, score_of
 from .grid import (
     Factory,
     Grid,
@@ -50,6 +50,10 @@ class Sweep(Tabular):
     studies: tuple[Study, ...]
     metric: str
     _budget: Budget
+    _scores: list[Score] = dataclasses.field(init=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "_scores", [score_of(each, self.metric) for each in self.studies])
 
     @property
     def settings(self) -> list[dict[str, Any]]:
@@ -57,8 +61,12 @@ class Sweep(Tabular):
         return settings_of(self.grid)
 
     def mean(self, name: str | None = None) -> np.ndarray:
-        """A metric's final mean, with an axis for each keyword; infinite if a seed diverged."""
-        means = [final_mean(study, name or self.metric) for study in self.studies]
+        """A metric's final mean, with an axis for each keyword; infinite if a seed diverged.
+
+        Where rare paths carry a mean and the problem has an exact one, that takes its place.
+        """
+        scores = self._scores if name is None else [score_of(each, name) for each in self.studies]
+        means = [score.mean for score in scores]
         return np.reshape(means, [len(values) for values in self.grid.values()])
 
     @functools.cached_property
@@ -101,28 +109,34 @@ class Sweep(Tabular):
         """A row for each setting, or for the best 40 of a larger grid."""
         means, settings, seeds = self.mean().ravel(), self.settings, self.studies[0].seeds
         best = self._best_index if np.isfinite(means).any() else None
-        rows, warned = [], []
+        rows, warned = [], {}
         for index in np.sort(np.argsort(means, kind="stable")[:_ROWS]):
-            study = self.studies[index]
-            lost, warnings = int(study.diverged.sum()), study._warnings()
+            study, score = self.studies[index], self._scores[index]
+            lost, unstable = int(study.diverged.sum()), study._instability()
             remarks = {
                 "best": index == best,
                 f"{lost:,} diverged": lost,
-                "unstable": warnings,
-                "below resolution": is_unresolved(study, self.metric),
+                "exact": score.is_exact,
+                "unstable": unstable,
+                "in doubt": score.is_doubtful and not unstable,
+                "below resolution": score.is_unresolved,
             }
-            interval = hall_interval(final_values(study, self.metric))
-            low, high = interval if np.isfinite(interval).all() else (None, None)
+            interval = hall_interval(score.seeds)
+            low, high = (
+                interval if np.isfinite(interval).all() and not score.is_exact else (None, None)
+            )
             remark = ", ".join(text for text, applies in remarks.items() if applies)
             rows.append([*map(shown, settings[index].values()), means[index], low, high, remark])
-            warned += [(index != best, index, warning) for warning in warnings]
+            if warnings := study._warnings(self.metric, LAST):
+                warned[index] = f"At {in_words(settings[index])}: {' '.join(warnings)}"
         if best is None:
             notes = ["No setting has a finite mean; add smaller steps."]
         else:
             notes = [f"Best: {in_words(self.best)}.", *self._edge_notes()]
         if warned:
-            _, index, warning = min(warned)
-            notes.append(f"Unstable settings, such as {in_words(settings[index])}: {warning}")
+            notes.append(warned[min(warned, key=lambda index: (index != best, means[index]))])
+        if any(score.is_exact for score in self._scores):
+            notes.append("Exact: rare paths carry that mean, so it is computed and not sampled.")
         if len(rows) < len(means):
             notes.append(f"The best {len(rows)} of the {len(means):,} settings are shown.")
         title = f"Mean {self.metric} after {self._budget}, {seeds:,} seed{'s' * (seeds != 1)}"

@@ -38,6 +38,4 @@ def test_the_interval_covers_a_skewed_mean_better_than_students():
 
     students = coverage(*stats.ttest_1samp(samples, 0).confidence_interval())
     assert students + 0.02 < coverage(*hall_interval(samples)) < 0.95
-    assert (
-        hall_interval(np.array([1.0])) == hall_interval(np.array([1, np.inf])) == (-np.inf, np.inf)
-    )
+    assert hall_interval(np.array([1.0])) == hall_interval(np.array([1, np.inf])) == (0, np.inf)

@@ -148,7 +148,9 @@ def test_real_data_is_consistent_and_loose_bounds_are_called_vacuous(cancer):
     assert report["decreasing_step"].status == "hypotheses not met"
     ratios = [each.ratio for each in report.verdicts if each.ratio]
     assert ratios == sorted(ratios)
-    assert "consistent, vacuous" in str(report) and "Prediction, not a bound" in str(report)
+    short, full = str(report), str(report.table(full=True))
+    assert "consistent, vacuous" in full and "2/(2L + kγ)" in full and "not a bound" in short
+    assert "vacuous here" in short and "consistent, vacuous" not in short and "kγ" not in short
     assert json.loads(json.dumps(report.to_dict(), allow_nan=False))["ok"]
 
 
@@ -300,13 +302,13 @@ def test_the_plot_keeps_the_mean_readable_under_a_far_higher_bound(cancer):
     from matplotlib.figure import Figure
 
     ax = Figure().subplots()
-    report = sj.check(cancer, constants={"variance_bound": 1e15})
+    report = sj.check(cancer, "strongly_convex", constants={"variance_bound": 1e15})
     assert sj.plot.convergence(cancer, ax, report=report) is ax
     ax.figure.canvas.draw()
     np.testing.assert_array_equal(ax.lines[0].get_ydata(), cancer.mean("gap"))
     assert ax.get_yscale() == "log" and ax.get_ylim()[1] < 1e4
     labels = " ".join(text.get_text() for text in ax.get_legend().get_texts())
-    assert "above the plot" in labels and "noise floor" in labels and "not a bound" in labels
+    assert "above the plot" in labels and "noise floor" in labels
 
 
 def test_the_plot_draws_the_exact_curve_and_survives_divergence():

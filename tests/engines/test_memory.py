@@ -47,3 +47,10 @@ def test_a_limit_that_is_no_limit_is_refused(setting, monkeypatch):
     monkeypatch.setenv("SGDJAX_MEMORY_GB", setting)
     with pytest.raises(ValueError, match="not a positive number"):
         sj.monte_carlo(DENSE, sj.SGD(0.01), key=KEY, steps=1)
+
+
+def test_a_sweep_counts_every_metric_of_every_study(monkeypatch):
+    monkeypatch.setenv("SGDJAX_MEMORY_GB", "0.1")
+    options = ONE_STEP | {"metrics": ["gap", {"many": lambda x: np.zeros(1000)}], "seeds": 1000}
+    with pytest.raises(ValueError, match=r"20 studies of 1,000 seeds would need about 0\.16 GB"):
+        sj.sweep(DENSE, sj.SGD, grid=np.linspace(0.01, 0.1, 20), key=KEY, **options)

@@ -1,4 +1,5 @@
 import copy
+import csv
 import io
 import json
 import os
@@ -208,3 +209,10 @@ def test_a_copy_of_a_study_is_the_same_study(clone, path):
     for each in (study, sj.load_study(path)):
         assert clone(each).to_dict() == each.to_dict()
         np.testing.assert_array_equal(clone(each).x, study.x)
+
+
+def test_no_name_starts_a_formula_in_a_csv_file():
+    names = ["=1", " +1", "\t-1", "a\r=1", "a\n@1", "a,=1"]
+    text = small_study(metrics=dict.fromkeys(names, jnp.sum)).to_dataframe().to_csv(index=False)
+    header = next(csv.reader(io.StringIO(text, newline="")))
+    assert header[3:] == ["'=1", "' +1", r"\t-1", r"a\r=1", r"a\n@1", "a,=1"]

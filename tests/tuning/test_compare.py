@@ -123,7 +123,9 @@ def test_a_diverged_method_is_ranked_last_and_names_stay_text():
 
 
 def test_a_difference_that_rare_paths_carry_is_unclear_and_says_why():
-    found = compare({"calm": sj.SGD(0.05), "wild": sj.SGD(0.7)})
+    assert compare({"calm": sj.SGD(0.05), "wild": sj.SGD(0.7)}).differences[0].verdict == "worse"
+    # Optax declares no recursion, so no exact mean settles it.
+    found = compare({"calm": sj.SGD(0.05), "wild": optax.sgd(0.7)})
     assert (found.differences[0].verdict, found.differences[0].share_lower) == ("unclear", 0)
     assert "a few seeds dominate" in " ".join(str(found).split())
 

@@ -1,7 +1,8 @@
 """Where SGD with a fixed step settles on a quadratic, and above which step it does not.
 
-The second moment obeys Σ ← Σ - αU(Σ) + α²T(Σ) + α²cΓ. In the Hessian's eigenbasis U is
-diagonal, so U^(-1/2)·T·U^(-1/2) is applied with a few matrix products and never formed.
+With momentum or a preconditioner, `growth` decides. Without them, the second moment obeys
+Σ ← Σ - αU(Σ) + α²T(Σ) + α²cΓ. In the Hessian's eigenbasis U is diagonal, so U^(-1/2)·T·U^(-1/2)
+is applied with a few matrix products and never formed.
 """
 
 from typing import Any, NamedTuple
@@ -9,7 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...base.guarantees import HypothesesNotMet, require
-from ...base.precision import notes
+from ...base.precision import notes, to_host
+from ...base.settings import number, table
+from ...core.arguments import MethodLike
 from ...core.loop import checked_method
 from ...methods.base import Method
 from ...methods.sgd import SGD
@@ -17,6 +20,7 @@ from ...problems.base import Problem, constants, exact_model
 from ...problems.quadratic_model import QuadraticModel
 from ...sampling import Sampler
 from ..dynamics import Dynamics
+from .growth import Growth, Settings
 
 
 def _scales(model: QuadraticModel) -> np.ndarray:
@@ -56,51 +60,101 @@ def stable_limit(model: QuadraticModel, factor: float) -> float:
 
 
 def is_stable(problem: Problem, model: QuadraticModel, step_size: float, factor: float) -> bool:
+    """For plain SGD."""
+    return _is_safe(problem, Settings(step_size, factor)) or step_size < stable_limit(model, factor)
+
+
+def _is_safe(problem: Problem, settings: Settings) -> bool:
+    """Stable by the constants alone, so that no matrix need be formed."""
+    step_size, factor, momentum, _, preconditioner = settings
     known = constants(problem)
-    is_safe = step_size * (factor * known.max_smoothness + (1 - factor) * known.smoothness) < 2
-    return is_safe or step_size < stable_limit(model, factor)
+    steepest = factor * known.max_smoothness + (1 - factor) * known.smoothness
+    room = (1 - momentum) / 2 if momentum else 2
+    return preconditioner is None and step_size * steepest < room
 
 
-def settled_moment(model: QuadraticModel, step_size: float, factor: float) -> np.ndarray:
-    """Σ_∞ at a stable step, in the Hessian's eigenbasis."""
-    from scipy.sparse.linalg import LinearOperator, cg
+def _is_plain(settings: Settings) -> bool:
+    return not settings.momentum and settings.preconditioner is None
 
-    vectors, scales = model.spectrum[1], _scales(model)
-    growth = _growth_operator(model, factor)
-    system = LinearOperator(growth.shape, lambda y: y - step_size * growth.matvec(y), dtype=float)
-    source = step_size * factor * scales * (vectors.T @ model.noise_at_optimum @ vectors)
-    solution, failed = cg(system, source.ravel(), rtol=1e-13, maxiter=2000)
-    require(not failed, f"step_size={step_size:.6g} is too near the stable limit; lower it")
-    return scales * solution.reshape(scales.shape)
+
+def _settles(problem: Problem, model: QuadraticModel, settings: Settings) -> bool:
+    if _is_plain(settings):
+        return is_stable(problem, model, settings.step_size, settings.factor)
+    return _is_safe(problem, settings) or Growth(model, settings).is_stable
+
+
+def _settings_at(dynamics: Dynamics, step: int) -> Settings:
+    momentum, matrix = dynamics.momentum, dynamics.preconditioner
+    return Settings(
+        dynamics.step_size_at(step),
+        float(dynamics.factors(step + 1, step)[0]),
+        0.0 if momentum is None else float(table(momentum, step + 1, step)[0]),
+        "nesterov" in dynamics.recursion.options,
+        None if matrix is None else to_host(matrix),
+    )
 
 
 def settled_gap(problem: Problem, model: QuadraticModel, method: Method) -> float:
     dynamics = Dynamics(problem, method, 1)
-    dynamics.require_sgd()
+    dynamics.require_sgd("momentum", "nesterov")
     require(dynamics.weighting is None, "the method averages its iterates, which have no floor")
     require(dynamics.is_steady, "a floor needs one step size and one batch size, given as numbers")
-    step_size, factor = dynamics.fixed_step, dynamics.largest_factor
-    if not is_stable(problem, model, step_size, factor):
+    settings = _settings_at(dynamics, 0)._replace(step_size=dynamics.fixed_step)
+    if not _settles(problem, model, settings):
         return np.inf
-    return float(model.spectrum[0] @ np.diag(settled_moment(model, step_size, factor)) / 2)
+    return float(np.sum(model.hessian * Growth(model, settings).settled_moment()) / 2)
 
 
-def max_stable_step(problem: Problem, sampler: Sampler | None = None) -> float:
-    """The fixed step below which E f(X^k) of plain SGD on least squares stays bounded.
+def _limit_with_momentum(model: QuadraticModel, settings: Settings) -> float:
+    from scipy.optimize import brentq
+
+    values, momentum = model.spectrum[0], settings.momentum
+    if not len(values):
+        return np.inf
+    # From here on even the mean of x diverges.
+    most = 2 * (1 + momentum) / (1 + 2 * momentum * settings.nesterov) / values[-1] * (1 - 1e-9)
+
+    def excess(step_size: float) -> float:
+        return 0.5 - 1 / (1 + Growth(model, settings._replace(step_size=step_size)).feedback())
+
+    return most if excess(most) < 0 else brentq(excess, 1e-12 * most, most, xtol=1e-12 * most)
+
+
+def max_stable_step(
+    problem: Problem, sampler: Sampler | None = None, *, momentum: float = 0, nesterov: bool = False
+) -> float:
+    """The fixed step below which E f(X^k) of SGD on a quadratic stays bounded.
 
     Just above it most paths still converge, and rare ones carry the mean, so that no number of
-    seeds measures it. `sampler` is `WithReplacement(1)` by default.
+    seeds measures it.
+
+    Args:
+        sampler: `WithReplacement(1)` by default.
+        momentum, nesterov: as for `SGD`, with a fixed momentum.
+
+    Example:
+        >>> problem = sj.LeastSquares([[1.0], [1.0]], [0.0, 1.0])
+        >>> round(sj.max_stable_step(problem, momentum=0.5), 6)
+        3.0
     """
-    dynamics = Dynamics(problem, checked_method(problem, SGD(1.0, sampler=sampler)), 1)
-    dynamics.require_sgd()
+    method = SGD(1.0, sampler=sampler, momentum=number("momentum", momentum, below=1))
+    dynamics = Dynamics(problem, checked_method(problem, method), 1)
+    dynamics.require_sgd("momentum")
     require(not dynamics.grows, "the batch grows; pass a sampler with a fixed batch size")
-    return stable_limit(exact_model(problem), dynamics.largest_factor)
+    model, settings = exact_model(problem), _settings_at(dynamics, 0)._replace(nesterov=nesterov)
+    if _is_plain(settings):
+        return stable_limit(model, settings.factor)
+    return _limit_with_momentum(model, settings)
 
 
-def noise_floor(problem: Problem, method: Any) -> float:
-    """The exact limit of E f(X^k) - f* for plain SGD with a fixed step on least squares.
+def noise_floor(problem: Problem, method: MethodLike) -> float:
+    """The exact limit of E f(X^k) - f* on a quadratic, for SGD with a fixed step and momentum.
 
     It is infinite from `max_stable_step` on. For other losses see `predictions.plateau`.
+
+    Example:
+        >>> round(sj.noise_floor(sj.LeastSquares([[1.0], [1.0]], [1.0, -1.0]), sj.SGD(1.0)), 6)
+        0.5
     """
     method = checked_method(problem, method)
     return settled_gap(problem, exact_model(problem), method)
@@ -108,38 +162,50 @@ def noise_floor(problem: Problem, method: Any) -> float:
 
 class Instability(NamedTuple):
     step_size: float
-    limit: float
-    # False if a schedule is back below the limit by the end of the run.
+    # The largest stable step, for plain SGD.
+    limit: float | None
+    # False if a schedule is stable again by the end of the run.
     lasts: bool
 
     def __str__(self) -> str:
         when = "" if self.lasts else " during and soon after the longest steps"
+        limit = f", {self.limit:.4g}" if self.limit else " for this momentum and preconditioner"
         return (
             f"The mean cannot be trusted{when}: step_size={self.step_size:.4g} is above the "
-            f"largest mean-square stable step, {self.limit:.4g}, where paths too rare to sample "
-            "carry the expectation."
+            f"largest mean-square stable step{limit}, where the expectation explodes, often on "
+            "paths too rare to sample."
         )
 
 
+def _boldest_step(dynamics: Dynamics) -> int:
+    """Where the step is longest, once momentum has added up its effect."""
+    found = []
+    for steps, step_sizes, _ in dynamics.stretches():
+        momenta = table(
+            0.0 if dynamics.momentum is None else dynamics.momentum, steps[-1] + 1, steps[0]
+        )
+        lengths = step_sizes / np.maximum(1 - momenta, 1e-12)
+        found.append((-lengths.max(), int(steps[lengths.argmax()])))
+    return min(found)[1]
+
+
 def instability(problem: Problem, method: Method, steps: int) -> Instability | None:
-    """Whether a run of plain SGD on least squares takes steps above the stable one."""
+    """Whether a run of SGD on a quadratic takes steps above the stable one."""
     if not problem.is_quadratic or not steps:
         return None
     dynamics = Dynamics(problem, method, steps)
     try:
-        dynamics.require_sgd()
-        step_size, factor = dynamics.largest_step, dynamics.largest_factor
-        if step_size * constants(problem).max_smoothness < 2:
-            return None
-        model = exact_model(problem)
+        dynamics.require_sgd("momentum", "nesterov", "preconditioner")
+        for step in dict.fromkeys(
+            [steps - 1, *[_boldest_step(dynamics)] * (not dynamics.is_steady)]
+        ):
+            settings = _settings_at(dynamics, step)
+            if _is_safe(problem, settings) or _settles(problem, exact_model(problem), settings):
+                continue
+            limit = (
+                stable_limit(exact_model(problem), settings.factor) if _is_plain(settings) else None
+            )
+            return Instability(settings.step_size, limit, lasts=step == steps - 1)
     except HypothesesNotMet:
-        return None
-    if is_stable(problem, model, step_size, factor):
-        return None
-    last = dynamics.step_size_at(steps - 1), float(dynamics.factors(steps, steps - 1)[0])
-    return Instability(step_size, stable_limit(model, factor), not is_stable(problem, model, *last))
-
-
-def warnings(problem: Problem, method: Method, steps: int) -> list[str]:
-    found = instability(problem, method, steps)
-    return [] if found is None else [str(found)]
+        pass
+    return None
