@@ -86,7 +86,7 @@ def test_tight_bounds_with_a_probability_keep_to_the_level(study):
 @pytest.mark.parametrize(
     ("bounds", "error", "message"),
     [
-        (lambda: ["strongly convex"], ValueError, "unknown; use nonconvex"),
+        (lambda: ["strongly convex"], ValueError, "unknown; use .*strongly_convex"),
         (lambda: [0.5], TypeError, "list names"),
         (lambda: [lambda problem, method, x0: 0.5], TypeError, "return a Bound"),
         (lambda: Bound("loss", lambda k: 1), KeyError, "'loss' was not recorded"),
