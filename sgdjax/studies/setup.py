@@ -1,16 +1,39 @@
 """What a study ran, as objects and as the plain settings that a file keeps."""
 
 import dataclasses
-from collections.abc import Iterable
-from typing import Any
+import pickle
+from collections.abc import Callable, Iterable
+from typing import Any, Self
 
 import jax
 import numpy as np
 
 from ..base.precision import working_dtype
+from ..base.trees import PyTree, functions_in
 from ..methods.base import Method
 from ..problems.base import Problem
 from ..storage.fingerprints import described, plain_array, run_fingerprints, versions
+
+
+@dataclasses.dataclass
+class _ByValue:
+    """Unpickles as `thing`, with the code of its functions."""
+
+    thing: object
+
+    def __reduce__(self) -> tuple[Callable[[bytes], object], tuple[bytes]]:
+        import cloudpickle
+
+        return pickle.loads, (cloudpickle.dumps(self.thing),)
+
+
+def _picklable(thing: object) -> object:
+    """`pickle` stores a function by its name, and a lambda or an optax optimiser has none."""
+    try:
+        pickle.dumps(functions_in(thing))
+    except (pickle.PicklingError, AttributeError, TypeError):
+        return _ByValue(thing)
+    return thing
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -19,13 +42,20 @@ class Setup:
 
     problem: Problem
     method: Method
-    x0: Any
+    x0: PyTree | None
     steps: int
     x64: bool = dataclasses.field(default_factory=lambda: working_dtype() == np.float64)
     # Of several processes that ran one study together, only one writes files.
     is_writer: bool = True
     # A replay is as quiet as the run was.
     progress: bool = True
+
+    def __deepcopy__(self, _: object) -> Self:
+        """Nothing in it changes, and copies of its functions would be compiled again."""
+        return self
+
+    def __reduce__(self) -> tuple[Callable[..., Self], tuple[object, ...]]:
+        return type(self), tuple(map(_picklable, vars(self).values()))
 
     def settings(self) -> dict[str, Any]:
         with jax.enable_x64(self.x64):
@@ -48,7 +78,7 @@ class Saved:
 
 
 def study_settings(
-    setup: Setup | None, key: Any, seeds: int, metrics: Iterable[str], backend: str
+    setup: Setup | None, key: jax.Array, seeds: int, metrics: Iterable[str], backend: str
 ) -> dict[str, Any]:
     return ({} if setup is None else setup.settings()) | {
         "seeds": seeds,

@@ -13,6 +13,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import sgdjax as sj
@@ -202,9 +203,10 @@ def test_a_study_keeps_nothing_that_its_caller_can_change(path):
 
 
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda study: pickle.loads(pickle.dumps(study))])
-def test_a_copy_of_a_study_is_the_same_study(clone, path):
+@pytest.mark.parametrize("method", [METHOD, sj.SGD(lambda step: 0.1), optax.sgd(0.1)])
+def test_a_copy_of_a_study_is_the_same_study(clone, method, path):
     problem = sj.LeastSquares(FEATURES / 3, TARGETS / 7, l2=0.1)
-    study = sj.monte_carlo(problem, METHOD, np.ones(2) / 3, key=jax.random.key(0), steps=8, seeds=3)
+    study = sj.monte_carlo(problem, method, np.ones(2) / 3, key=jax.random.key(0), steps=8, seeds=3)
     study.save(path)
     for each in (study, sj.load_study(path)):
         assert clone(each).to_dict() == each.to_dict()
