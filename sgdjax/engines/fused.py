@@ -1,13 +1,48 @@
 """The fused path: one compiled kernel advances all of a process's seeds."""
 
+from collections.abc import Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
+from ..base import hashing
+from ..base.threads import core_count
+from ..core.loop import is_initialiser
+from ..kernels.host import HostKernel, advance_together, is_on_host
 from .base import Engine, Job, Piece, chunked
 
 _PIECE_BYTES = 2**25
 _PIECE_SEEDS = 4096
+
+
+@jax.jit
+def _seed_keys(key: jax.Array, seeds: np.ndarray) -> jax.Array:
+    return jax.vmap(lambda seed: hashing.bits_of_key(jax.random.fold_in(key, seed)))(seeds)
+
+
+def _starts(job: Job, size: int) -> tuple[np.ndarray, np.ndarray]:
+    """Each seed's x0 and key. A fixed x0 costs no compilation for each method and seed count."""
+    seeds, x0 = job.own_seeds, job.start.open()
+    if is_initialiser(x0):
+        states = (job.initial_states(chunk) for chunk in chunked(seeds, size))
+        parts = zip(*((state.parameters, state.key_bits) for state in states), strict=True)
+        x0, key_bits = (np.concatenate(part)[: len(seeds)] for part in parts)
+        return x0, key_bits
+    x0 = np.asarray(job.problem.begin(x0, job.key)[0])
+    keys = [_seed_keys(job.key, chunk) for chunk in chunked(seeds, _PIECE_SEEDS)]
+    return np.broadcast_to(x0, (len(seeds), *x0.shape)), np.concatenate(keys)[: len(seeds)]
+
+
+def advance_team(engines: Sequence[Engine], start: int, stop: int, probe_steps: np.ndarray) -> None:
+    """Advance the engines of several jobs on the same seeds. CPU kernels share their calls."""
+    kernels = []
+    for engine in engines:
+        if isinstance(engine, FusedEngine) and isinstance(engine.kernel, HostKernel):
+            kernels.append(engine.kernel)
+        else:
+            engine.advance(start, stop, probe_steps)
+    advance_together(kernels, start, stop, probe_steps)
 
 
 class FusedEngine(Engine):
@@ -18,14 +53,9 @@ class FusedEngine(Engine):
         seeds = job.own_seeds
         pieces = -(-len(seeds) // min(max(_PIECE_BYTES // job.state_bytes, 1), _PIECE_SEEDS))
         self.size = -(-len(seeds) // pieces)
-        states = (job.initial_states(chunk) for chunk in chunked(seeds, self.size))
-        if getattr(kernel, "takes_states", False):
-            self.kernel = kernel(job.problem, job.method, states, len(seeds))
-            self.key_bits = self.kernel.key_bits
-            return
-        parts = zip(*((state.parameters, state.key_bits) for state in states), strict=True)
-        x0, self.key_bits = (np.concatenate(part)[: len(seeds)] for part in parts)
-        self.kernel = kernel(job.problem, job.method, x0, self.key_bits)
+        x0, self.key_bits = _starts(job, self.size)
+        cores = [core_count()] * is_on_host(kernel)
+        self.kernel = kernel(job.problem, job.method, x0, self.key_bits, *cores)
 
     def advance(self, start: int, stop: int, probe_steps: np.ndarray) -> None:
         self.kernel.advance(start, stop, probe_steps)

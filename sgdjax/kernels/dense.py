@@ -4,6 +4,7 @@ One seed is a chain of dependent operations, so a group of seeds advances togeth
 and slopes are computed as vectors, and each seed's update is fused with its next dot product.
 """
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -14,12 +15,13 @@ from ..methods.sgd import settle_shrink
 from ..problems.linear import Linear
 from ..problems.losses import soft_threshold
 from .draws import BLOCK, Draws, group_size, layout, padded_rows
+from .host import HostKernel
 from .llvm import elementwise as xp
+from .llvm.calls import Call
 from .llvm.compiler import Kernel, aligned_zeros, cached
 from .llvm.program import Array, Program
 from .llvm.values import Value
 from .recipe import (
-    HostKernel,
     Recipe,
     data_arguments,
     schedule_arguments,
@@ -173,11 +175,13 @@ def _kernel(recipe: Recipe, group: int, stored: np.dtype) -> Kernel:
 
 
 class DenseSGD(HostKernel):
-    def __init__(self, problem: Linear, method: Method, x0: np.ndarray, key_bits: np.ndarray):
+    def __init__(
+        self, problem: Linear, method: Method, x0: np.ndarray, key_bits: np.ndarray, cores: int
+    ):
         recipe = self.recipe = Recipe.of(problem, method)
         self.method, self.seeds, self.parts = method, len(key_bits), _parts(recipe)
         padded = layout(recipe)[1]
-        self.group = group_size(recipe, self.seeds, len(self.parts))
+        self.group = group_size(recipe, -(-self.seeds // cores), len(self.parts))
         total = -(-self.seeds // self.group) * self.group
         state = aligned_zeros((total, len(self.parts), padded), recipe.dtype)
         self.reported = self.parts.index("average" if recipe.has_average else "x")
@@ -197,9 +201,9 @@ class DenseSGD(HostKernel):
         recipe = Recipe.of(problem, method)
         return (len(_parts(recipe)) + 1) * layout(recipe)[1] * recipe.dtype.itemsize
 
-    def advance(self, start: int, stop: int, probe_steps: np.ndarray) -> None:
+    def calls(self, start: int, stop: int, probe_steps: np.ndarray) -> Iterator[Call]:
         state = self.arguments["state"]
-        self.kernel(
+        yield self.kernel.call(
             len(state) // self.group,
             (stop - start) * self.recipe.sampler.batch_size * (state.size + 64 * len(state)),
             probe_steps=np.resize(probe_steps, len(state)).view(np.uint32),

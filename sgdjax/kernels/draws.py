@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from ..base.precision import kept
-from ..base.threads import core_count
 from ..problems.linear import Linear
+from .host import LARGEST_GROUP
 from .llvm.compiler import aligned_zeros
 from .llvm.program import INDEX, Array, Program
 from .llvm.values import Value
@@ -26,10 +26,11 @@ def layout(recipe: Recipe) -> tuple[int, int]:
 
 
 def group_size(recipe: Recipe, seeds: int, vectors: int) -> int:
-    """How many seeds advance together, if each stores this many vectors."""
+    """How many of a core's seeds advance together, if each stores this many vectors."""
     fitting = _GROUP_BYTES // ((vectors + 3) * layout(recipe)[1] * recipe.dtype.itemsize)
-    share = power_of_two_above(-(-seeds // core_count()))
-    return min(16, share, power_of_two_above(max(fitting, 2) + 1) // 2)
+    return min(
+        LARGEST_GROUP, power_of_two_above(seeds), power_of_two_above(max(fitting, 2) + 1) // 2
+    )
 
 
 def padded_rows(problem: Linear, padded: int) -> np.ndarray:

@@ -15,7 +15,7 @@ from .llvm.program import Array, Program
 from .llvm.values import Value
 
 # Rows are drawn in vectors this long, enough to hide the latency of the hash.
-DRAW_LANES = 64
+DRAW_LANES = 32
 
 
 class LossCode(NamedTuple):
@@ -114,16 +114,6 @@ def schedule_arguments(method: Method, start: int, stop: int) -> dict[str, Any]:
     return {"start": start, "stop": stop} | {
         name: np.ascontiguousarray(values, np.float64) for name, values in tables.items()
     }
-
-
-class HostKernel:
-    """Many seeds on the CPU. `arrays` is their whole state, with a row for each seed."""
-
-    arrays: list[np.ndarray]
-
-    def restore(self, arrays: list[np.ndarray]) -> None:
-        for own, saved in zip(self.arrays, arrays, strict=True):
-            own[:] = saved
 
 
 def power_of_two_above(number: int) -> int:

@@ -4,6 +4,7 @@ The iterate is stored as scale·W and the average as average_scale·A + overlap�
 and averaging change three float64 numbers instead of two long vectors (Bottou, 2012).
 """
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -11,13 +12,14 @@ import numpy as np
 from ..methods.base import Method
 from ..problems.linear import Linear
 from ..problems.rows import SparseRows
+from .host import HostKernel
 from .llvm import elementwise as xp
+from .llvm.calls import Call
 from .llvm.compiler import Kernel, cached
 from .llvm.program import INDEX, Program
 from .llvm.values import Value
 from .recipe import (
     DRAW_LANES,
-    HostKernel,
     Recipe,
     data_arguments,
     schedule_arguments,
@@ -190,7 +192,9 @@ def _kernel(recipe: Recipe) -> Kernel:
 
 
 class SparseSGD(HostKernel):
-    def __init__(self, problem: Linear, method: Method, x0: np.ndarray, key_bits: np.ndarray):
+    def __init__(
+        self, problem: Linear, method: Method, x0: np.ndarray, key_bits: np.ndarray, cores: int
+    ):
         recipe = self.recipe = Recipe.of(problem, method)
         rows, seeds = problem.rows, len(key_bits)
         assert isinstance(rows, SparseRows)
@@ -217,9 +221,9 @@ class SparseSGD(HostKernel):
         vectors = (1 + recipe.has_average) * (recipe.dtype.itemsize + 8) * recipe.width
         return vectors + 4 * _rows_drawn(recipe) + 8 * recipe.sampler.batch_size
 
-    def advance(self, start: int, stop: int, probe_steps: np.ndarray) -> None:
+    def calls(self, start: int, stop: int, probe_steps: np.ndarray) -> Iterator[Call]:
         seeds = len(probe_steps)
-        self.kernel(
+        yield self.kernel.call(
             seeds,
             (stop - start) * self.recipe.sampler.batch_size * seeds * 500,
             probe_steps=probe_steps.view(np.uint32),

@@ -1,10 +1,9 @@
-"""From a kernel's description to machine code: compiled once, cached on disk, run on all cores."""
+"""From a kernel's description to machine code: compiled once, and cached on disk."""
 
 import contextlib
 import ctypes
 import functools
 import hashlib
-import math
 import os
 import subprocess
 import sys
@@ -17,11 +16,8 @@ import numpy as np
 import platformdirs
 from llvmlite import binding
 
-from ...base.threads import core_count, on_all_cores
+from .calls import Call, run_together
 from .program import Program
-
-_THREAD_WORK, _PART_WORK = 1e6, 2e8
-
 
 # Given a name that it does not know, LLVM ends the process, so another process tries it first.
 _TRY_CPU = """
@@ -116,23 +112,17 @@ class Kernel:
         signature = ctypes.CFUNCTYPE(None, *[ctypes.c_uint64] * (len(arguments) + 2))
         self._function = signature(self._engine.get_function_address("kernel"))
 
-    def __call__(self, items: int, work: float, /, **arguments: Any) -> None:
-        """Run items 0..items-1. `work`, in multiply-adds, decides how they are shared out."""
+    def call(self, items: int, work: float, /, **arguments: Any) -> Call:
+        """For items 0..items-1. `work`, in multiply-adds, decides how they are shared out."""
         words = []
         for name, kind in self._kinds.items():
             value = arguments[name]
             assert kind is int or (value.dtype == kind and value.flags.c_contiguous), name
             words.append(int(value) if kind is int else value.ctypes.data)
-        # Many short parts keep unequal cores busy, and Ctrl-C waits only for those under way.
-        turns = math.ceil(work / (_PART_WORK * core_count()))
-        parts = min(items, turns * core_count()) if work > _THREAD_WORK else 1
-        edges = [items * part // parts for part in range(parts + 1)]
+        return Call(self._function, items, work, words, (self, arguments))
 
-        # A running part holds the arrays itself, since a second Ctrl-C abandons it.
-        def run(part: int, _held: Any = arguments) -> None:
-            self._function(*edges[part : part + 2], *words)
-
-        on_all_cores(run, range(parts))
+    def __call__(self, items: int, work: float, /, **arguments: Any) -> None:
+        run_together([self.call(items, work, **arguments)])
 
 
 def cached(build: Callable[..., Kernel]) -> Callable[..., Kernel]:

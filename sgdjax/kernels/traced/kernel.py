@@ -1,20 +1,29 @@
 """Many seeds of a traced method: their state on the host, and the calls that advance it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 import numpy as np
 
-from ...core.loop import State
+from ...base.programs import Programs
 from ...methods.base import Method
 from ...problems.linear import Linear
 from ..draws import group_size, layout, padded_rows
+from ..host import HostKernel
+from ..llvm.calls import Call
 from ..llvm.compiler import Kernel, aligned_zeros, cached
-from ..recipe import HostKernel, Recipe, data_arguments, shared_arguments
+from ..recipe import Recipe, data_arguments, shared_arguments
 from .rule import Rule, traced
 from .shared import TABLES, tabulate
 from .writer import Plan, Writer
+
+_BEGINNING_BYTES = 2**25
+
+
+@Programs
+def _first_leaves(problem: Linear, method: Method, x0: np.ndarray) -> list[jax.Array]:
+    return jax.vmap(lambda x: jax.tree.leaves((x, method.init(problem, x))))(x0)
 
 
 @cached
@@ -31,10 +40,8 @@ def _kernel(recipe: Recipe, rule: Rule, group: int, stored: np.dtype) -> Kernel:
 class TracedKernel(HostKernel):
     """`arrays` leave out the memory that all seeds share, since it follows from the step."""
 
-    takes_states = True
-
-    @classmethod
-    def seed_bytes(cls, problem: Linear, method: Method) -> int:
+    @staticmethod
+    def seed_bytes(problem: Linear, method: Method) -> int:
         recipe, rule = Recipe.of(problem, method), traced(problem, method).rule
         plan, remembered = Plan(rule, recipe.dtype), recipe.length * (rule.table is not None)
         # Beside the plan's vectors, a probe and SVRG's sums in float64.
@@ -42,18 +49,21 @@ class TracedKernel(HostKernel):
         entries = (vectors + remembered) * recipe.classes + plan.work_size(recipe, 1)
         return entries * recipe.dtype.itemsize + 8 * (len(rule.numbers) + 1)
 
-    def __init__(self, problem: Linear, method: Method, states: Iterable[State], seeds: int):
+    def __init__(
+        self, problem: Linear, method: Method, x0: np.ndarray, key_bits: np.ndarray, cores: int
+    ):
         recipe = self.recipe = Recipe.of(problem, method)
+        seeds = len(key_bits)
         rule, self.shared, constants = traced(problem, method)
         self.rule, self.shape, self.padded = rule, problem.shape, layout(recipe)[1]
         self.given = self.shared.arguments(jax.tree.leaves((problem, method)), constants)
         plan, vector = Plan(rule, recipe.dtype), (recipe.classes, self.padded)
-        group = group_size(recipe, seeds, len(plan.stored) * recipe.classes)
+        group = group_size(recipe, -(-seeds // cores), len(plan.stored) * recipe.classes)
         self.items = -(-seeds // group)
         total, remembered = self.items * group, recipe.length * (rule.table is not None)
         own = self.arguments = data_arguments(problem) | {
             "values": padded_rows(problem, self.padded),
-            "key_bits": np.zeros((total, 2), np.uint32),
+            "key_bits": np.resize(key_bits, (total, 2)),
             "vectors": aligned_zeros((total, len(plan.stored), *vector), recipe.dtype),
             "numbers": np.zeros((len(rule.numbers), total)),
             "table": np.zeros((total, remembered * recipe.classes), recipe.dtype),
@@ -61,37 +71,33 @@ class TracedKernel(HostKernel):
             "work": aligned_zeros((self.items, plan.work_size(recipe, group)), recipe.dtype),
             "sums": np.zeros((self.items * bool(rule.refreshes), *vector)),
         }
-        self.key_bits = own["key_bits"][:seeds]
         self.arrays = [
             own["vectors"][:seeds, : len(rule.vectors), :, : recipe.width],
             own["numbers"].T[:seeds],
             own["table"][:seeds],
             own["probes"][:seeds, :, : recipe.width],
         ]
-        first = 0
-        for state in states:
-            self._begin(first, state)
-            first += len(state.key_bits)
+        self._begin(problem, method, x0)
         self.kernel = _kernel(recipe, rule, group, own["values"].dtype)
         self.tabulated = range(0)
 
-    def _begin(self, first: int, state: State) -> None:
-        leaves, rule = jax.tree.leaves((state.parameters, state.memory)), self.rule
-        chosen = slice(first, first + len(state.key_bits))
-        vectors, numbers, table, _ = (array[chosen] for array in self.arrays)
-
-        def read(place: int, *shape: int) -> np.ndarray:
-            return np.asarray(leaves[place])[: len(vectors)].reshape(len(vectors), *shape)
-
-        self.key_bits[chosen] = np.asarray(state.key_bits)[: len(vectors)]
-        for index, slot in enumerate(rule.vectors):
-            vectors[:, index] = read(slot.place, self.recipe.width, -1).swapaxes(1, 2)
-        for index, slot in enumerate(rule.numbers):
-            numbers[:, index] = read(slot.place)
-        if rule.table is not None:
-            table[:] = read(rule.table, -1)
-        if first == 0:
-            self.memory = self.shared.first_memory(leaves)
+    def _begin(self, problem: Linear, method: Method, x0: np.ndarray) -> None:
+        # Seeds that start together share one `init`, which may be a pass over the data.
+        is_common, rule = (x0 == x0[0]).all(), self.rule
+        fitting = max(_BEGINNING_BYTES // sum(array[0].nbytes for array in self.arrays), 1)
+        size = len(x0) if is_common else fitting
+        for first in range(0, len(x0), size):
+            starts = x0[first : first + (1 if is_common else size)]
+            leaves = _first_leaves(problem, method, starts)
+            vectors, numbers, table, _ = (array[first : first + size] for array in self.arrays)
+            for index, slot in enumerate(rule.vectors):
+                found = np.asarray(leaves[slot.place]).reshape(len(starts), self.recipe.width, -1)
+                vectors[:, index] = found.swapaxes(1, 2)
+            for index, slot in enumerate(rule.numbers):
+                numbers[:, index] = np.asarray(leaves[slot.place]).ravel()
+            if rule.table is not None:
+                table[:] = np.asarray(leaves[rule.table]).reshape(len(starts), -1)
+        self.memory = self.shared.first_memory(leaves)
 
     def _stacked(self, columns: list[Any], holds_vectors: bool) -> np.ndarray:
         """Columns side by side, with vectors laid out like x."""
@@ -112,13 +118,13 @@ class TracedKernel(HostKernel):
                 stacked = self._stacked(columns, table.holds_vectors)
                 self.arguments[table.name] = stacked.astype(dtype, copy=False)
 
-    def advance(self, start: int, stop: int, probe_steps: np.ndarray) -> None:
+    def calls(self, start: int, stop: int, probe_steps: np.ndarray) -> Iterator[Call]:
         vectors = self.arguments["vectors"]
         work = self.recipe.sampler.batch_size * (2 * vectors.size + 64 * len(vectors))
         while start < stop:
             self._tabulate_up_to(start)
             end = min(stop, self.tabulated.stop)
-            self.kernel(
+            yield self.kernel.call(
                 self.items,
                 (end - start) * work,
                 probe_steps=np.resize(probe_steps, len(vectors)).view(np.uint32),
