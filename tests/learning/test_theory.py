@@ -64,7 +64,9 @@ def test_the_logistic_constants_and_optimum_are_true(width, l2):
     assert known.variance_bound == pytest.approx(weights @ np.sum(seen**2, axis=1))
 
 
-@pytest.mark.parametrize("kind", [GaussianLeastSquares, GaussianLogistic])
+@pytest.mark.parametrize(
+    "kind", [GaussianLeastSquares, pytest.param(GaussianLogistic, marks=pytest.mark.slow)]
+)
 def test_a_study_gets_the_theorems_that_hold_and_no_others(kind):
     population, method = kind(TRUTH, covariance=COVARIANCE, width=2, l2=0.3), sj.SGD(0.05)
     study = sj.monte_carlo(population, method, key=KEY, steps=200, seeds=512)
@@ -83,6 +85,7 @@ def test_a_traced_population_runs_without_a_gap():
     assert set(run(GaussianLeastSquares(TRUTH)).values) == {"objective", "grad_norm_sq"}
 
 
+@pytest.mark.slow
 def test_the_variance_along_the_path_is_that_of_fresh_examples():
     study = sj.monte_carlo(GaussianLeastSquares(TRUTH), sj.SGD(0.1), key=KEY, steps=1, seeds=4)
     # With three standard features and unit noise, V(0) = (3 + 1)·|truth|² + 3.

@@ -18,11 +18,13 @@ from tests.release.programs import FEATURES, RECORDED, program
 
 SURFACE = json.loads((RECORDED / "surface.json").read_text())
 NAMES = list(programs.programs())
-# These cover both backends and every use of the key. The rest run with the slow tests.
-QUICK = {"sgd", "reshuffle", "averaged-momentum", "sparse", "optax", "random-loss-and-start"}
-each_path = pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name not in QUICK)) for name in NAMES]
-)
+# Loading one of these runs it again, since it holds functions.
+WITH_CODE = {"own-schedule", "optax", "optax-settings", "finite-sum", "random-loss-and-start"}
+
+
+def each_program(quick):
+    marked = [pytest.param(name, marks=[pytest.mark.slow] * (name not in quick)) for name in NAMES]
+    return pytest.mark.parametrize("name", marked)
 
 
 def assert_takes(function, released):
@@ -100,7 +102,7 @@ def test_a_key_draws_the_same_rows():
     assert programs.rows() == SURFACE["rows"]
 
 
-@pytest.mark.parametrize("name", NAMES)
+@each_program(quick=set(NAMES) - WITH_CODE | {"optax"})
 def test_a_saved_study_takes_what_it_ran_and_no_other_data(name):
     """So the printed forms and the fingerprints of data, numbers and start are the same."""
     path = RECORDED / f"{name}.study"
@@ -124,7 +126,7 @@ def assert_same_paths(study, released):
         assert_close(study[name], released[name])
 
 
-@each_path
+@each_program(quick={"sgd", "optax"})
 def test_a_key_gives_the_same_paths(name):
     released = sj.load_study(RECORDED / f"{name}.study")
     with program(name) as ran:
@@ -135,7 +137,7 @@ def test_a_key_gives_the_same_paths(name):
             assert_same_paths(ran.study(backend="general"), released)
 
 
-@each_path
+@each_program(quick={"sgd", "optax"})
 def test_a_checkpoint_goes_on(name, tmp_path):
     path = shutil.copy(RECORDED / f"{name}.study", tmp_path)
     longer = {"steps": 30, "at": [*programs.AT, 30]}
