@@ -2,6 +2,7 @@
 
 import abc
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -95,7 +96,7 @@ class _Elementwise(Sampler):
         return self.growth if self.fixed_size is None else self.fixed_size
 
     @abc.abstractmethod
-    def row(self, key: Bits, step: Any, slot: Any, size: int, xp: Any, repeat: Any) -> Any:
+    def row(self, key: Bits, step: Any, slot: Any, size: int, xp: ModuleType, repeat: Any) -> Any:
         """The row, out of `size`, in one slot of one step's batch."""
 
     def largest_size(self, num_examples: int) -> int:
@@ -130,7 +131,7 @@ class _Elementwise(Sampler):
 class WithReplacement(_Elementwise):
     """Independent uniform rows. `batch_size` is a number, or a schedule for a growing batch."""
 
-    def row(self, key: Bits, step: Any, slot: Any, size: int, xp: Any, repeat: Any) -> Any:
+    def row(self, key: Bits, step: Any, slot: Any, size: int, xp: ModuleType, repeat: Any) -> Any:
         return hashing.uniform_below(hashing.random_bits(key, step, slot), size, xp)
 
     def variance_factors(self, steps: int, num_examples: int) -> np.ndarray:
@@ -140,7 +141,7 @@ class WithReplacement(_Elementwise):
 class WithoutReplacement(_Elementwise):
     """A fresh uniform subset at every step. A growing batch stops at the whole data set."""
 
-    def row(self, key: Bits, step: Any, slot: Any, size: int, xp: Any, repeat: Any) -> Any:
+    def row(self, key: Bits, step: Any, slot: Any, size: int, xp: ModuleType, repeat: Any) -> Any:
         key_bits = hashing.random_bits(key, step, hashing.PERMUTATION)
         return hashing.permuted(key_bits, xp.minimum(slot, size - 1), size, xp, repeat)
 
@@ -188,7 +189,7 @@ class _ByEpoch(_Elementwise):
 class Reshuffle(_ByEpoch):
     """Every example once per epoch, in a new random order each epoch."""
 
-    def row(self, key: Bits, step: Any, slot: Any, size: int, xp: Any, repeat: Any) -> Any:
+    def row(self, key: Bits, step: Any, slot: Any, size: int, xp: ModuleType, repeat: Any) -> Any:
         epoch, offset = self._locate(step, slot, size)
         key_bits = hashing.random_bits(key, epoch, hashing.PERMUTATION)
         return hashing.permuted(key_bits, offset, size, xp, repeat)
@@ -197,7 +198,7 @@ class Reshuffle(_ByEpoch):
 class Cyclic(_ByEpoch):
     """The examples in their stored order, again and again."""
 
-    def row(self, key: Bits, step: Any, slot: Any, size: int, xp: Any, repeat: Any) -> Any:
+    def row(self, key: Bits, step: Any, slot: Any, size: int, xp: ModuleType, repeat: Any) -> Any:
         return self._locate(step, slot, size)[1]
 
 

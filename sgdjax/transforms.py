@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from numpy.typing import ArrayLike
 
 from .base import trees
 from .base.settings import Setting
@@ -34,7 +35,9 @@ def average_iterates(
     def init(params: PyTree) -> _Tracked:
         return _Tracked(jnp.zeros((), jnp.int32), params, weighting.init(params))
 
-    def update(updates: PyTree, tracked: Any, params: PyTree = None) -> tuple[PyTree, _Tracked]:
+    def update(
+        updates: PyTree, tracked: Any, params: PyTree | None = None
+    ) -> tuple[PyTree, _Tracked]:
         if params is None:
             raise ValueError("params=None, but averaging needs them: update(grads, state, params).")
         moved = trees.add_scaled(params, 1, updates)
@@ -53,7 +56,7 @@ def averaged_params(state: Any) -> PyTree:
     return found[0]
 
 
-def scale_by_matrix(matrix: Any) -> "optax.GradientTransformation":
+def scale_by_matrix(matrix: ArrayLike) -> "optax.GradientTransformation":
     """Multiplies the flattened updates by `matrix`, or by a vector as its diagonal."""
     import optax
 

@@ -5,6 +5,7 @@ in NumPy, in JAX and inside the fused kernels, whatever the x64 flag.
 """
 
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import jax
@@ -49,7 +50,7 @@ def _high_product(word: Any, factor: int) -> Any:
     return high * factor_high + (middle >> 16) + ((low * factor_high + (middle & 0xFFFF)) >> 16)
 
 
-def uniform_below(bits: Bits, limit: int, xp: Any) -> Any:
+def uniform_below(bits: Bits, limit: int, xp: ModuleType) -> Any:
     """floor(limit·u) for the 64-bit fraction u; 32 bits would visibly favour some rows."""
     lower = bits[0] * np.uint32(limit)
     carries = lower + _high_product(bits[1], limit) < lower
@@ -63,7 +64,9 @@ def _mix(word: Any) -> Any:
     return word ^ (word >> 16)
 
 
-def permuted(bits: Bits, position: Any, size: int, xp: Any, repeat: Callable[..., Any]) -> Any:
+def permuted(
+    bits: Bits, position: Any, size: int, xp: ModuleType, repeat: Callable[..., Any]
+) -> Any:
     """Where a random permutation of range(size) sends `position`, without storing it.
 
     The swap-or-not shuffle (Hoang, Morris and Rogaway, 2012). `repeat` is a `fori_loop`.

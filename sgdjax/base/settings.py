@@ -2,7 +2,7 @@
 
 import numbers
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import equinox as eqx
 import jax
@@ -15,7 +15,7 @@ from .programs import Programs
 from .trees import Sealed, read_only
 
 Schedule = Callable[[Any], Any]
-Setting = Any  # a number, or a schedule k -> number
+Setting: TypeAlias = float | np.ndarray | jax.Array | Schedule
 
 MAX_STEPS = 2**31 - 1
 
@@ -85,7 +85,7 @@ def number_or_schedule(name: str, value: Setting, *, below: float = np.inf) -> S
     return schedule
 
 
-def describe(setting: Setting) -> str:
+def describe(setting: Any) -> str:
     if isinstance(setting, UserSchedule):
         return f"<{getattr(setting.function, '__name__', 'schedule').strip('<>')}>"
     is_float = np.ndim(setting) == 0 and getattr(setting, "dtype", None) in (np.float32, np.float64)

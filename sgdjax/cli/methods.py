@@ -85,7 +85,7 @@ def factory(
             options.batch_size or 1
         )
 
-    def make_method(step_size: Setting | None = None) -> Method:
+    def make_method(step_size: Any = None) -> Method:
         if build is None:
             import optax
 

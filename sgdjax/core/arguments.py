@@ -1,23 +1,12 @@
 """The types of the arguments that many public functions share."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Protocol, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
-from ..methods.base import Method
+from ..methods.base import Method, Transformation
 from ..problems.facts import Constants
-
-
-class Transformation(Protocol):
-    """What optax's optimisers have in common."""
-
-    @property
-    def init(self) -> Callable[..., object]: ...
-
-    @property
-    def update(self) -> Callable[..., object]: ...
-
 
 MethodLike: TypeAlias = Method | Transformation
 ConstantsLike: TypeAlias = Constants | Mapping[str, float | bool | None] | None

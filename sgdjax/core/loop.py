@@ -16,6 +16,7 @@ from ..methods.base import Method
 from ..methods.optax_method import as_method
 from ..problems.base import Problem, assembled, require_problem
 from ..sampling import Batch, draw_rows
+from .arguments import MethodLike, MetricsLike, Steps
 from .metrics import (
     Metrics,
     checked_steps,
@@ -67,23 +68,23 @@ class Result(eqx.Module):
         return lookup(self.values, name)
 
 
-def is_initialiser(x0: Any) -> bool:
+def is_initialiser(x0: PyTree) -> bool:
     """A plain function draws the start; a callable pytree, such as a model, is the start."""
     return callable(x0) and jax.tree_util.all_leaves([x0])
 
 
-def example_start(x0: Any) -> PyTree | None:
+def example_start(x0: PyTree) -> PyTree | None:
     return x0(jax.random.key(0)) if is_initialiser(x0) else x0
 
 
-def checked_method(problem: Any, method: Any) -> Method:
+def checked_method(problem: Problem, method: object) -> Method:
     require_problem(problem)
     method = as_method(method)
     method.validate(problem)
     return method
 
 
-def checked_start(x0: Any) -> Sealed:
+def checked_start(x0: PyTree) -> Sealed:
     """x0 ready for `jit`. Python floats become arrays, so that a new start does not recompile."""
     is_module = lambda node: isinstance(node, eqx.Module)  # noqa: E731
     x0 = jax.tree.map(
@@ -120,7 +121,9 @@ def _step(problem: Problem, method: Method, state: State) -> State:
     return step_on_rows(problem, method, state, rows)
 
 
-def init(problem: Problem, method: Any, x0: PyTree | None = None, *, key: jax.Array) -> State:
+def init(
+    problem: Problem, method: MethodLike, x0: PyTree | None = None, *, key: jax.Array
+) -> State:
     """The state before the first step.
 
     `x0` is a start, None for zeros where the problem knows its shape, or a function
@@ -130,7 +133,7 @@ def init(problem: Problem, method: Any, x0: PyTree | None = None, *, key: jax.Ar
     return initial_state(problem, method, checked_start(x0), hashing.bits_of_key(key))
 
 
-def step(problem: Problem, method: Any, state: State) -> State:
+def step(problem: Problem, method: MethodLike, state: State) -> State:
     """The state one step later. Pure: the rows drawn depend on the run's key and the step."""
     return _step(problem, checked_method(problem, method), state)
 
@@ -173,13 +176,13 @@ def _run(
 
 def run(
     problem: Problem,
-    method: Any,
+    method: MethodLike,
     x0: PyTree | None = None,
     *,
     key: jax.Array,
     steps: int,
-    at: Any = None,
-    metrics: Any = None,
+    at: Steps | None = None,
+    metrics: MetricsLike = None,
 ) -> Result:
     """One path: `init`, then `step` repeatedly. Pure, so it works under `jit`, `vmap` and `grad`.
 

@@ -1,6 +1,7 @@
 """What a run records, and at which steps."""
 
 import dataclasses
+from types import ModuleType
 from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
@@ -52,7 +53,7 @@ def checked_steps(steps: Any, at: Any) -> tuple[int, np.ndarray]:
     return steps, recorded_steps(steps, at)
 
 
-def probe_step(xp: Any, key_bits: Any, start: Any, stop: Any) -> Any:
+def probe_step(xp: ModuleType, key_bits: Any, start: Any, stop: Any) -> Any:
     """A uniform step in start..stop-1 for each run, independent of everything else it draws."""
     start, stop = (xp.asarray(bound).astype(xp.uint32) for bound in (start, stop))
     key = (key_bits[..., 0], key_bits[..., 1])
@@ -60,13 +61,13 @@ def probe_step(xp: Any, key_bits: Any, start: Any, stop: Any) -> Any:
     return (start + word % xp.maximum(stop - start, 1)).astype(xp.int32)
 
 
-def _running_mean(xp: Any, probed: Any, at: np.ndarray) -> Any:
+def _running_mean(xp: ModuleType, probed: Any, at: np.ndarray) -> Any:
     shares = np.diff(at, prepend=0) / max(at[-1], 1)
     totals = xp.cumsum(xp.where(shares > 0, probed, 0) * shares, axis=-1)
     return xp.where(at > 0, totals * (max(at[-1], 1) / np.maximum(at, 1)), probed)
 
 
-def _range_sums(xp: Any, terms: Any, first: np.ndarray, counts: np.ndarray) -> Any:
+def _range_sums(xp: ModuleType, terms: Any, first: np.ndarray, counts: np.ndarray) -> Any:
     """Sums over runs of columns. A difference of running totals would lose a late, tiny gap."""
     total, width, last = xp.zeros_like(terms), 1, len(first) - 1
     while (counts >= width).any():
@@ -77,7 +78,7 @@ def _range_sums(xp: Any, terms: Any, first: np.ndarray, counts: np.ndarray) -> A
     return total
 
 
-def _tail_mean(xp: Any, probed: Any, at: np.ndarray, key_bits: Any) -> Any:
+def _tail_mean(xp: ModuleType, probed: Any, at: np.ndarray, key_bits: Any) -> Any:
     """A probe stands for its whole interval if it fell inside the window, and else for nothing."""
     starts, half = np.append(0, at[:-1]), at // 2
     lengths, windows = (
@@ -92,7 +93,7 @@ def _tail_mean(xp: Any, probed: Any, at: np.ndarray, key_bits: Any) -> Any:
     return (whole + xp.where(is_inside, terms[..., edge], 0)) / windows
 
 
-def from_probes(xp: Any, name: str, probed: Any, at: np.ndarray, key_bits: Any) -> Any:
+def from_probes(xp: ModuleType, name: str, probed: Any, at: np.ndarray, key_bits: Any) -> Any:
     """From the probe in each interval before a recorded step to the mean that `name` stands for."""
     if name == TAIL_GAP:
         return _tail_mean(xp, probed, at, key_bits)

@@ -1,11 +1,13 @@
 """Averaging the iterates of any method."""
 
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ..base import trees
 from ..base.guarantees import require
@@ -13,12 +15,12 @@ from ..base.settings import Setting, at_step, count, is_zero, number, number_or_
 from ..base.trees import PyTree
 from ..problems.base import Problem
 from ..sampling import Batch
-from .base import Method, declared_recursion
+from .base import Method, Transformation, declared_recursion
 from .optax_method import as_method
 from .recursion import Recursion
 
 
-def blend(xp: Any, average: Any, lost: Any, x: Any, rate: Any) -> tuple[Any, Any]:
+def blend(xp: ModuleType, average: Any, lost: Any, x: Any, rate: Any) -> tuple[Any, Any]:
     """Move the average towards x, carrying the digits that rounding loses (Kahan's trick)."""
     change = rate * ((x - average) - lost) + lost
     moved = average + change
@@ -50,7 +52,7 @@ class Weighting(eqx.Module):
         self.forgetting = None if decay is None else np.float64(1) - number("decay", decay, below=1)
         self.weights = None if weights is None else number_or_schedule("weights", weights)
 
-    def rate_at(self, xp: Any, step: Any) -> Any:
+    def rate_at(self, xp: ModuleType, step: Any) -> Any:
         taken = step - self.start + 1
         rate = (self.power + 1) / (xp.maximum(taken, 0) + (self.power + 1))
         return xp.where(taken > 0, rate if self.forgetting is None else self.forgetting, 1.0)
@@ -73,7 +75,7 @@ class Weighting(eqx.Module):
         self, average: PyTree, state: AverageState, x: PyTree, step: jax.Array
     ) -> tuple[PyTree, AverageState]:
         rate, mean_weight = self.rate_at(jnp, step), state.mean_weight
-        if mean_weight is not None:
+        if self.weights is not None and mean_weight is not None:
             weight = at_step(self.weights, step + 1).astype(float)
             mean_weight = blend(jnp, *mean_weight, weight, rate)
             rate = jnp.where(mean_weight[0] > 0, rate * weight / mean_weight[0], 1.0)
@@ -110,7 +112,7 @@ class Averaged(Method):
 
     def __init__(
         self,
-        method: Any,
+        method: Method | Transformation,
         start: int = 0,
         *,
         power: float = 0,
@@ -134,7 +136,7 @@ class Averaged(Method):
     def validate(self, problem: Problem) -> None:
         self.method.validate(problem)
 
-    def gradient_count(self, problem: Problem, steps: Any) -> np.ndarray:
+    def gradient_count(self, problem: Problem, steps: ArrayLike) -> np.ndarray:
         return self.method.gradient_count(problem, steps)
 
     def recursion(self, problem: Problem) -> Recursion:

@@ -1,10 +1,12 @@
 """What every method offers to the loop."""
 
 import abc
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Protocol
 
 import equinox as eqx
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ..base.errors import named
 from ..base.guarantees import HypothesesNotMet, outdated, require
@@ -37,7 +39,7 @@ class Method(Module):
         if self.sampler is not None:
             self.sampler.validate(problem.num_examples)
 
-    def gradient_count(self, problem: Problem, steps: Any) -> np.ndarray:
+    def gradient_count(self, problem: Problem, steps: ArrayLike) -> np.ndarray:
         """How many single-example gradients it takes to reach each of `steps`."""
         steps = np.asarray(steps, np.int64)
         if self.sampler is None:
@@ -46,6 +48,16 @@ class Method(Module):
             return steps * self.sampler.batch_size
         sizes = self.sampler.sizes(int(steps.max()), problem.num_examples)
         return np.concatenate([[0], np.cumsum(sizes)])[steps]
+
+
+class Transformation(Protocol):
+    """What optax's optimisers have in common."""
+
+    @property
+    def init(self) -> Callable[..., object]: ...
+
+    @property
+    def update(self) -> Callable[..., object]: ...
 
 
 def declared_recursion(problem: Problem, method: Method) -> Recursion:

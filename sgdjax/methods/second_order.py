@@ -6,6 +6,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ..base import trees
 from ..base.errors import named
@@ -47,7 +48,7 @@ class SecondOrderSGD(Method):
         self,
         step_size: Setting | None = None,
         *,
-        matrix: Any = None,
+        matrix: ArrayLike | None = None,
         damping: float = 1.0,
         sampler: Sampler | None = None,
     ):
@@ -147,7 +148,7 @@ class SGDQN(Method):
             return min(16 * width * length // max(len(problem.rows.values), 1), 2**30)
         return self.skip or 16
 
-    def gradient_count(self, problem: Problem, steps: Any) -> np.ndarray:
+    def gradient_count(self, problem: Problem, steps: ArrayLike) -> np.ndarray:
         steps, skip = np.asarray(steps, np.int64), self._skip(problem)
         secants = np.maximum(steps - 1, 0) // skip
         if not self.sampler.grows:

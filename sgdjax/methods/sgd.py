@@ -1,11 +1,13 @@
 """Stochastic gradient descent."""
 
 import dataclasses
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ..base import trees
 from ..base.settings import Setting, at_step, describe, is_zero, number_or_schedule
@@ -20,7 +22,7 @@ from .recursion import Recursion
 SMALLEST_SHRINK = 64
 
 
-def settle_shrink(xp: Any, owed: Any, dtype: np.dtype) -> tuple[Any, Any]:
+def settle_shrink(xp: ModuleType, owed: Any, dtype: np.dtype) -> tuple[Any, Any]:
     """Split the ridge shrinkage owed so far into a part to apply now and a part to carry."""
     smallest = SMALLEST_SHRINK * float(jnp.finfo(dtype).eps)
     paid = xp.where((owed < smallest) & (owed > -smallest), 0.0, owed)
@@ -56,7 +58,7 @@ class SGD(Method):
         *,
         sampler: Sampler | None = None,
         momentum: Setting = 0,
-        preconditioner: Any = None,
+        preconditioner: ArrayLike | None = None,
     ):
         self.step_size = number_or_schedule("step_size", step_size)
         self.sampler = as_sampler(sampler)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ..base import hashing, trees
 from ..base.errors import named
@@ -112,7 +113,7 @@ class SVRG(_VarianceReduced):
         default = min(self.sampler.batch_size / problem.num_examples, 1.0)
         return default if self.refresh_probability is None else self.refresh_probability
 
-    def gradient_count(self, problem: Problem, steps: Any) -> np.ndarray:
+    def gradient_count(self, problem: Problem, steps: ArrayLike) -> np.ndarray:
         passes = 1 + np.asarray(steps) * float(self.probability(problem))
         return 2 * super().gradient_count(problem, steps) + passes * problem.num_examples
 
@@ -151,7 +152,7 @@ class SAGA(_VarianceReduced):
     problems, and a whole gradient for each on others. It takes proximal steps for l1.
     """
 
-    def gradient_count(self, problem: Problem, steps: Any) -> np.ndarray:
+    def gradient_count(self, problem: Problem, steps: ArrayLike) -> np.ndarray:
         return super().gradient_count(problem, steps) + problem.num_examples
 
     def recursion(self, problem: Problem) -> Recursion:

@@ -1,16 +1,15 @@
 """K-Means as a finite sum."""
 
-from typing import Any
-
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+from numpy.typing import ArrayLike
 
 from ..base.precision import Precise
 from ..base.settings import count
 from ..sampling import Examples
 from .base import Problem
-from .rows import as_rows
+from .rows import Features, as_rows
 
 
 class KMeans(Problem):
@@ -23,7 +22,7 @@ class KMeans(Problem):
     stored: Precise
     clusters: int = eqx.field(static=True)
 
-    def __init__(self, features: Any, clusters: int):
+    def __init__(self, features: Features, clusters: int):
         self._set_penalties(0, 0)
         self.stored = self._dense(features)
         self.clusters = count("clusters", clusters, maximum=len(self.points))
@@ -32,7 +31,7 @@ class KMeans(Problem):
         return f"KMeans({len(self.points)} × {self.points.shape[1]}, clusters={self.clusters})"
 
     @staticmethod
-    def _dense(features: Any) -> Precise:
+    def _dense(features: Features) -> Precise:
         return as_rows(features, storage="dense").entries
 
     @property
@@ -55,7 +54,7 @@ class KMeans(Problem):
     def floats_per_pass(self) -> int:
         return self.num_examples * self.floats_per_example
 
-    def begin(self, x0: Any, key: jax.Array) -> tuple[jax.Array, None]:
+    def begin(self, x0: ArrayLike | None, key: jax.Array) -> tuple[jax.Array, None]:
         if x0 is None:
             ranks = jax.random.bits(key, (self.num_examples,), jnp.uint32)
             return self.points[jax.lax.top_k(ranks, self.clusters)[1]], None
@@ -69,13 +68,13 @@ class KMeans(Problem):
     def nearest(x: jax.Array, points: jax.Array) -> jax.Array:
         return jnp.argmin(jnp.sum((points[:, None] - x) ** 2, axis=-1), axis=1)
 
-    def loss_on(self, x: Any, examples: Examples | None) -> jax.Array:
+    def loss_on(self, x: ArrayLike, examples: Examples | None) -> jax.Array:
         rows, shares, _ = examples or (slice(None), 1 / self.num_examples, None)
         x, points = jnp.asarray(x), self.points[rows]
         distances = jnp.sum((points - x[self.nearest(x, points)]) ** 2, axis=-1)
         return jnp.sum(shares * distances) / 2
 
-    def predict(self, x: Any, features: Any = None) -> jax.Array:
+    def predict(self, x: ArrayLike, features: Features | None = None) -> jax.Array:
         """The index of the nearest centre, for each row of `features` or of the own data."""
         points = self.points if features is None else self._dense(features).rounded
         if points.shape[1] != self.points.shape[1]:
@@ -85,6 +84,6 @@ class KMeans(Problem):
             )
         return self.nearest(jnp.asarray(x), points)
 
-    def error(self, x: Any) -> jax.Array:
+    def error(self, x: ArrayLike) -> jax.Array:
         """The mean squared distance to the nearest centre."""
         return 2 * self.risk(x)

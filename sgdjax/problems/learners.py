@@ -5,12 +5,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ..base.precision import is_traced
 from ..base.settings import number
 from . import losses
 from .linear import Linear
-from .rows import as_numbers, require_finite
+from .rows import Features, as_numbers, require_finite
 
 MAX_CLASSES = 10_000
 
@@ -98,14 +99,14 @@ class Huber(_Regression):
 
     def __init__(
         self,
-        features: Any,
-        targets: Any,
+        features: Features,
+        targets: ArrayLike,
         *,
         threshold: float = 1.0,
         l2: float = 0,
         l1: float = 0,
         intercept: bool = False,
-        weights: Any = None,
+        weights: ArrayLike | None = None,
         storage: str = "auto",
     ):
         super().__init__(

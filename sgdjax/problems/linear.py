@@ -7,6 +7,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ..base.guarantees import require
 from ..base.precision import Precise, is_traced, kept, to_host, without_originals
@@ -19,7 +20,7 @@ from .host import HostLinear
 from .losses import Loss
 from .quadratic_model import QuadraticModel
 from .row_model import RowModel
-from .rows import Rows, SparseRows, as_numbers, as_rows
+from .rows import Features, Rows, SparseRows, as_numbers, as_rows
 from .solver import linear_optimum
 
 # Gauss-Legendre nodes on [0, 1], and the score change below which they beat a subtraction.
@@ -66,13 +67,13 @@ class Linear(Problem):
 
     def __init__(
         self,
-        features: Any,
-        targets: Any,
+        features: Features,
+        targets: ArrayLike,
         *,
         l2: float = 0,
         l1: float = 0,
         intercept: bool = False,
-        weights: Any = None,
+        weights: ArrayLike | None = None,
         storage: str = "auto",
     ):
         """The objective is mean loss + l2/2·|x|² + l1·|x|₁.
@@ -205,7 +206,7 @@ class Linear(Problem):
         fixed = jax.lax.stop_gradient(without_originals(self))
         return jax.pure_callback(on_the_host, result, fixed, vmap_method="sequential")
 
-    def checked(self, x: Any, name: str = "x") -> jax.Array:
+    def checked(self, x: ArrayLike, name: str = "x") -> jax.Array:
         x = jnp.asarray(x, self.dtype)
         if x.shape != self.shape:
             extra = " and an intercept, which comes last" * self.intercept
@@ -215,10 +216,10 @@ class Linear(Problem):
             )
         return x
 
-    def begin(self, x0: Any, key: jax.Array) -> tuple[jax.Array, None]:
+    def begin(self, x0: ArrayLike | None, key: jax.Array) -> tuple[jax.Array, None]:
         return jnp.zeros(self.shape, self.dtype) if x0 is None else self.checked(x0, "x0"), None
 
-    def penalised(self, x: Any) -> jax.Array:
+    def penalised(self, x: ArrayLike) -> jax.Array:
         x = jnp.asarray(x)
         return jnp.where(jnp.arange(len(x)) < len(x) - 1, x.T, 0).T if self.intercept else x
 
@@ -236,18 +237,18 @@ class Linear(Problem):
         slopes = self.loss.slope(jnp, self.rows.dot(x, rows), self.targets_of(rows))
         return self.weighted(slopes.astype(x.dtype), rows)
 
-    def loss_on(self, x: Any, examples: Examples | None) -> jax.Array:
+    def loss_on(self, x: ArrayLike, examples: Examples | None) -> jax.Array:
         rows, shares, _ = examples or (None, 1 / self.num_examples, None)
         x = self.checked(x)
         losses = self.loss.value(jnp, self.rows.dot(x, rows), self.targets_of(rows))
         return jnp.sum(self.weighted(losses.astype(x.dtype), rows, shares))
 
-    def loss_gradient_on(self, x: Any, examples: Examples | None) -> jax.Array:
+    def loss_gradient_on(self, x: ArrayLike, examples: Examples | None) -> jax.Array:
         rows, shares, _ = examples or (None, 1 / self.num_examples, None)
         slopes = self.slopes(self.checked(x), rows)
         return self.rows.combine((slopes.T * jnp.asarray(shares, slopes.dtype)).T, rows)
 
-    def excess(self, x: Any, reference: Any) -> jax.Array:
+    def excess(self, x: ArrayLike, reference: ArrayLike) -> jax.Array:
         """f(x) - f(reference), with a rounding error that shrinks with x - reference."""
         x, reference = self.checked(x), self.checked(reference)
         scores, change = self.rows.dot(reference), self.rows.dot(x - reference)
@@ -263,7 +264,7 @@ class Linear(Problem):
         total += self.l2 / 2 * jnp.sum((x - reference) * (x + reference))
         return total + self.l1 * jnp.sum(jnp.abs(x) - jnp.abs(reference))
 
-    def _matching_rows(self, features: Any) -> Rows:
+    def _matching_rows(self, features: Features) -> Rows:
         rows = as_rows(features, intercept=self.intercept)
         if rows.shape[1] != self.rows.shape[1]:
             raise ValueError(
@@ -272,22 +273,24 @@ class Linear(Problem):
             )
         return rows
 
-    def with_data(self, features: Any, targets: Any, *, weights: Any = None) -> Self:
+    def with_data(
+        self, features: Features, targets: ArrayLike, *, weights: ArrayLike | None = None
+    ) -> Self:
         """The same learner, labels and penalties on other examples, such as a test set."""
         rows = self._matching_rows(features)
-        targets = Precise(self._encode(_one_per_row("targets", targets, rows.shape[0])))
-        weights = None if weights is None else _normalised_weights(weights, rows.shape[0])
-        return replaced(self, rows=rows, stored_targets=targets, stored_weights=weights)
+        encoded = Precise(self._encode(_one_per_row("targets", targets, rows.shape[0])))
+        scaled = None if weights is None else _normalised_weights(weights, rows.shape[0])
+        return replaced(self, rows=rows, stored_targets=encoded, stored_weights=scaled)
 
-    def scores(self, x: Any, features: Any = None) -> jax.Array:
+    def scores(self, x: ArrayLike, features: Features | None = None) -> jax.Array:
         """a·x for each row of `features`, or of the problem's own data."""
         rows = self.rows if features is None else self._matching_rows(features)
         return _scores(rows, self.checked(x))
 
-    def predict(self, x: Any, features: Any = None) -> Any:
+    def predict(self, x: ArrayLike, features: Features | None = None) -> Any:
         """Predicted targets, as the labels that the problem was given."""
         return self._decode(self.scores(x, features))
 
-    def error(self, x: Any) -> jax.Array:
+    def error(self, x: ArrayLike) -> jax.Array:
         """The share of misclassified examples, or the mean squared error of a regression."""
         return jnp.mean(self.weighted(self._errors(self.scores(x)).astype(self.dtype), None))

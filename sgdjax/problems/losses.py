@@ -5,13 +5,14 @@ kernel builder inside a fused kernel. `cap` and `dual` run on the host only.
 """
 
 import abc
+from types import ModuleType
 from typing import Any, ClassVar
 
 import equinox as eqx
 import numpy as np
 
 
-def soft_threshold(xp: Any, values: Any, amount: Any) -> Any:
+def soft_threshold(xp: ModuleType, values: Any, amount: Any) -> Any:
     return values - xp.minimum(xp.maximum(values, -amount), amount)
 
 
@@ -34,12 +35,12 @@ class Loss(eqx.Module):
         return None
 
     @abc.abstractmethod
-    def value(self, xp: Any, scores: Any, targets: Any) -> Any: ...
+    def value(self, xp: ModuleType, scores: Any, targets: Any) -> Any: ...
 
     @abc.abstractmethod
-    def slope(self, xp: Any, scores: Any, targets: Any) -> Any: ...
+    def slope(self, xp: ModuleType, scores: Any, targets: Any) -> Any: ...
 
-    def curvature(self, xp: Any, scores: Any, targets: Any) -> Any:
+    def curvature(self, xp: ModuleType, scores: Any, targets: Any) -> Any:
         return xp.zeros_like(scores)
 
     def cap(self, scores: np.ndarray, targets: np.ndarray) -> np.ndarray:
@@ -55,14 +56,14 @@ class SquaredLoss(Loss):
     is_quadratic: ClassVar[bool] = True
     curvature_bound: ClassVar[float] = 1.0
 
-    def value(self, xp: Any, scores: Any, targets: Any) -> Any:
+    def value(self, xp: ModuleType, scores: Any, targets: Any) -> Any:
         residuals = scores - targets
         return 0.5 * residuals * residuals
 
-    def slope(self, xp: Any, scores: Any, targets: Any) -> Any:
+    def slope(self, xp: ModuleType, scores: Any, targets: Any) -> Any:
         return scores - targets
 
-    def curvature(self, xp: Any, scores: Any, targets: Any) -> Any:
+    def curvature(self, xp: ModuleType, scores: Any, targets: Any) -> Any:
         return xp.ones_like(scores)
 
     def dual(self, slopes: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -77,14 +78,14 @@ class HuberLoss(Loss):
     def slope_bound(self) -> float:
         return float(self.threshold)
 
-    def value(self, xp: Any, scores: Any, targets: Any) -> Any:
+    def value(self, xp: ModuleType, scores: Any, targets: Any) -> Any:
         slopes = self.slope(xp, scores, targets)
         return slopes * (scores - targets - 0.5 * slopes)
 
-    def slope(self, xp: Any, scores: Any, targets: Any) -> Any:
+    def slope(self, xp: ModuleType, scores: Any, targets: Any) -> Any:
         return xp.minimum(xp.maximum(scores - targets, -self.threshold), self.threshold)
 
-    def curvature(self, xp: Any, scores: Any, targets: Any) -> Any:
+    def curvature(self, xp: ModuleType, scores: Any, targets: Any) -> Any:
         return xp.where(xp.abs(scores - targets) <= self.threshold, 1.0, 0.0)
 
     def cap(self, scores: np.ndarray, targets: np.ndarray) -> np.ndarray:
@@ -103,20 +104,20 @@ class LogisticLoss(Loss):
         return 1.0
 
     @staticmethod
-    def _small_odds(xp: Any, margins: Any) -> Any:
+    def _small_odds(xp: ModuleType, margins: Any) -> Any:
         # exp(-|m|) never overflows; `where` in place of `abs` keeps derivatives right at 0.
         return xp.exp(xp.where(margins < 0, margins, -margins))
 
-    def value(self, xp: Any, scores: Any, targets: Any) -> Any:
+    def value(self, xp: ModuleType, scores: Any, targets: Any) -> Any:
         margins = targets * scores
         return xp.log1p(self._small_odds(xp, margins)) - xp.where(margins < 0, margins, 0.0)
 
-    def slope(self, xp: Any, scores: Any, targets: Any) -> Any:
+    def slope(self, xp: ModuleType, scores: Any, targets: Any) -> Any:
         margins = targets * scores
         odds = self._small_odds(xp, margins)
         return -targets * xp.where(margins < 0, 1.0, odds) / (1 + odds)
 
-    def curvature(self, xp: Any, scores: Any, targets: Any) -> Any:
+    def curvature(self, xp: ModuleType, scores: Any, targets: Any) -> Any:
         odds = self._small_odds(xp, scores)
         return odds / (1 + odds) ** 2
 
@@ -138,11 +139,11 @@ class HingeLoss(Loss):
     def slope_bound(self) -> float:
         return 1.0
 
-    def value(self, xp: Any, scores: Any, targets: Any) -> Any:
+    def value(self, xp: ModuleType, scores: Any, targets: Any) -> Any:
         shortfall = self.margin - targets * scores
         return xp.where(shortfall < 0, 0.0, shortfall)
 
-    def slope(self, xp: Any, scores: Any, targets: Any) -> Any:
+    def slope(self, xp: ModuleType, scores: Any, targets: Any) -> Any:
         return xp.where(targets * scores > self.margin, 0.0, -targets)
 
     def cap(self, scores: np.ndarray, targets: np.ndarray) -> np.ndarray:
@@ -156,14 +157,14 @@ class HingeLoss(Loss):
 class SquaredHingeLoss(Loss):
     curvature_bound: ClassVar[float] = 1.0
 
-    def value(self, xp: Any, scores: Any, targets: Any) -> Any:
+    def value(self, xp: ModuleType, scores: Any, targets: Any) -> Any:
         shortfall = xp.maximum(1 - targets * scores, 0.0)
         return 0.5 * shortfall * shortfall
 
-    def slope(self, xp: Any, scores: Any, targets: Any) -> Any:
+    def slope(self, xp: ModuleType, scores: Any, targets: Any) -> Any:
         return -targets * xp.maximum(1 - targets * scores, 0.0)
 
-    def curvature(self, xp: Any, scores: Any, targets: Any) -> Any:
+    def curvature(self, xp: ModuleType, scores: Any, targets: Any) -> Any:
         return xp.where(targets * scores < 1, 1.0, 0.0)
 
     def dual(self, slopes: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -181,19 +182,19 @@ class SoftmaxLoss(Loss):
         return 2**0.5
 
     @staticmethod
-    def _is_target(xp: Any, scores: Any, targets: Any) -> Any:
+    def _is_target(xp: ModuleType, scores: Any, targets: Any) -> Any:
         return targets[..., None] == xp.arange(scores.shape[-1])
 
     @staticmethod
-    def log_probabilities(xp: Any, scores: Any) -> Any:
+    def log_probabilities(xp: ModuleType, scores: Any) -> Any:
         shifted = scores - xp.max(scores, axis=-1, keepdims=True)
         return shifted - xp.log(xp.sum(xp.exp(shifted), axis=-1, keepdims=True))
 
-    def value(self, xp: Any, scores: Any, targets: Any) -> Any:
+    def value(self, xp: ModuleType, scores: Any, targets: Any) -> Any:
         chosen = self._is_target(xp, scores, targets)
         return -xp.sum(xp.where(chosen, self.log_probabilities(xp, scores), 0.0), axis=-1)
 
-    def slope(self, xp: Any, scores: Any, targets: Any) -> Any:
+    def slope(self, xp: ModuleType, scores: Any, targets: Any) -> Any:
         return xp.exp(self.log_probabilities(xp, scores)) - self._is_target(xp, scores, targets)
 
     def cap(self, scores: np.ndarray, targets: np.ndarray) -> np.ndarray:

@@ -1,12 +1,13 @@
 """A feature matrix, dense or sparse, behind the two products that linear models need."""
 
 import sys
-from typing import Any
+from typing import Any, Protocol, TypeAlias
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ..base.precision import Precise, is_traced, to_device, to_host
 
@@ -118,6 +119,13 @@ class SparseRows(_Rows):
 
 
 Rows = DenseRows | SparseRows
+
+
+class _SciPySparse(Protocol):
+    def tocsr(self) -> object: ...
+
+
+Features: TypeAlias = ArrayLike | _SciPySparse
 
 
 def require_finite(name: str, values: np.ndarray) -> None:

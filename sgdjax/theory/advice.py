@@ -4,13 +4,14 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable
-from typing import Any
 
 import numpy as np
 
 from ..base.guarantees import HypothesesNotMet
 from ..base.settings import count, number
 from ..base.tables import Table, Tabular
+from ..base.trees import PyTree
+from ..core.arguments import ConstantsLike
 from ..core.loop import checked_method
 from ..core.metrics import RUNNING_GRADIENT
 from ..methods.averaged import Averaged
@@ -151,13 +152,13 @@ def _from_exact(start: Start, goal: _Goal, batch_sizes: list[int]) -> list[Advic
 
 def advise(
     problem: Problem,
-    x0: Any = None,
+    x0: PyTree | None = None,
     *,
     accuracy: float | None = None,
     budget: int | None = None,
     batch_sizes: Iterable[int] = _BATCH_SIZES,
     metric: str = "gap",
-    constants: Any = None,
+    constants: ConstantsLike = None,
 ) -> Advice:
     """The fixed-step SGD that reaches `accuracy` with the fewest gradients, or the least `metric`
     within `budget` gradients.

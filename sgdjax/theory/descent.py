@@ -1,11 +1,10 @@
 """The two descent lemmas, which bound the expected objective one step ahead."""
 
-from typing import Any
-
 from ..base import trees
 from ..base.guarantees import require
 from ..base.settings import count, number
 from ..base.trees import PyTree
+from ..core.arguments import ConstantsLike, MethodLike
 from ..core.loop import checked_method
 from ..problems.base import Problem
 from ..problems.evaluation import variance_at
@@ -14,7 +13,12 @@ from .start import Start
 
 
 def any_descent(
-    problem: Problem, x: PyTree, *, mean_move: PyTree, move_norm_sq: float, constants: Any = None
+    problem: Problem,
+    x: PyTree,
+    *,
+    mean_move: PyTree,
+    move_norm_sq: float,
+    constants: ConstantsLike = None,
 ) -> float:
     """E f(x + D) ≤ f(x) + ∇f(x)·E D + (L/2)·E|D|², for any random move D, biased or not.
 
@@ -32,7 +36,12 @@ def any_descent(
 
 
 def descent(
-    problem: Problem, method: Any, x: PyTree, *, step: int = 0, constants: Any = None
+    problem: Problem,
+    method: MethodLike,
+    x: PyTree,
+    *,
+    step: int = 0,
+    constants: ConstantsLike = None,
 ) -> float:
     """E f(next x) ≤ f(x) - α(1 - Lα/2)·|∇f(x)|² + (Lα²/2)·c·V(x), for plain SGD at that step.
 

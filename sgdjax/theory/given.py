@@ -10,6 +10,8 @@ import numpy as np
 from ..base.guarantees import require
 from ..base.precision import is_traced
 from ..base.settings import count
+from ..base.trees import PyTree
+from ..core.arguments import ConstantsLike, MethodLike, Steps
 from ..core.loop import checked_method
 from ..methods.base import Method
 from ..problems.base import Problem
@@ -26,7 +28,13 @@ class Given(Dynamics):
     """A run as a theorem sees it. `steps` is its length, or None if the bound is for all k."""
 
     def __init__(
-        self, start: Start, method: Method, steps: int | None, at: Any = None, *, look: int = 0
+        self,
+        start: Start,
+        method: Method,
+        steps: int | None,
+        at: Steps | None = None,
+        *,
+        look: int = 0,
     ):
         super().__init__(start.problem, method, max(look, _FIRST_LOOK) if steps is None else steps)
         self.start, self.steps = start, steps
@@ -116,10 +124,10 @@ class Theorem(Protocol):
     def __call__(
         self,
         problem: Problem,
-        method: Any,
-        x0: Any = None,
+        method: MethodLike,
+        x0: PyTree | None = None,
         *,
-        constants: Any = None,
+        constants: ConstantsLike = None,
         steps: int | None = None,
     ) -> Bound: ...
 
@@ -133,10 +141,10 @@ def theorem(proof: Callable[[Given], Bound]) -> Theorem:
 
     def public(
         problem: Problem,
-        method: Any,
-        x0: Any = None,
+        method: MethodLike,
+        x0: PyTree | None = None,
         *,
-        constants: Any = None,
+        constants: ConstantsLike = None,
         steps: int | None = None,
     ) -> Bound:
         method = checked_method(problem, method)

@@ -3,13 +3,14 @@
 import contextlib
 import functools
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
 from ..base import trees
 from ..base.guarantees import HypothesesNotMet, require
 from ..base.precision import float64_on_host, in_float64, is_traced
+from ..base.trees import PyTree
+from ..core.arguments import ConstantsLike
 from ..core.loop import checked_start, is_initialiser
 from ..core.metrics import RUNNING_GRADIENT
 from ..problems.base import Problem, linear_model, optimum
@@ -21,7 +22,7 @@ from ..problems.facts import NoOptimum, Optimum, as_constants
 class Start:
     """The problem's constants and its start, in float64."""
 
-    def __init__(self, problem: Problem, x0: Any, stated: Any = None):
+    def __init__(self, problem: Problem, x0: PyTree, stated: ConstantsLike = None):
         if is_traced((problem, x0)):
             raise TypeError("problem or x0 is traced; build bounds outside jit, vmap and grad.")
         self.problem, self.x0 = problem, checked_start(x0).open()

@@ -10,6 +10,8 @@ from ...base import hashing
 from ...base.precision import is_traced, is_tracing
 from ...base.settings import count
 from ...base.tables import Table, Tabular
+from ...base.trees import PyTree
+from ...core.arguments import MethodLike
 from ...core.loop import checked_method, checked_start, initial_state
 from ...methods.base import Method, declared_recursion
 from ...problems.base import Problem, constants
@@ -48,7 +50,7 @@ class _Auditor:
     """Gathers evidence in JAX, which may be traced, and judges it in NumPy."""
 
     def __init__(
-        self, problem: Problem, method: Any, x0: Any, claim: Any, steps: int, level: float
+        self, problem: Problem, method: MethodLike, x0: PyTree, claim: Any, steps: int, level: float
     ):
         self.problem, self.method = problem, checked_method(problem, method)
         is_sampled = isinstance(claim, Method) and claim.sampler is not None
@@ -123,8 +125,8 @@ class _Auditor:
 
 def audit(
     problem: Problem,
-    method: Any,
-    x0: Any = None,
+    method: MethodLike,
+    x0: PyTree | None = None,
     *,
     claim: Method,
     key: jax.Array,
@@ -149,8 +151,8 @@ def audit(
 
 def assert_passes_audit(
     problem: Problem,
-    method: Any,
-    x0: Any = None,
+    method: MethodLike,
+    x0: PyTree | None = None,
     *,
     claim: Method,
     key: jax.Array,

@@ -5,6 +5,7 @@ Momentum and averaging each stack one more copy of that vector.
 """
 
 import dataclasses
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -16,6 +17,8 @@ from ...base.immutable import Immutable
 from ...base.precision import float64_on_host, is_traced, is_tracing, to_host, working_dtype
 from ...base.settings import at_step, table
 from ...base.tables import Table, Tabular
+from ...base.trees import PyTree
+from ...core.arguments import MethodLike, Steps
 from ...core.loop import checked_method, checked_start, is_initialiser, lookup
 from ...core.metrics import checked_steps
 from ...methods.averaged import Weighting
@@ -128,7 +131,7 @@ class Exact(Immutable, Tabular):
         return Table(["step", *names], rows, "Exact expectations")
 
 
-def _start(problem: Any, model: QuadraticModel, x0: Any) -> Any:
+def _start(problem: Any, model: QuadraticModel, x0: PyTree) -> Any:
     require(not is_initialiser(x0), "the start is drawn at random; pass a fixed x0")
     if x0 is None:
         return -model.minimiser
@@ -140,7 +143,7 @@ def _traced_rates(weighting: Weighting, stop: int) -> Any:
     if weighting.weights is None:
         return weighting.rate_at(jnp, jnp.arange(stop))
     steps = jnp.arange(stop + 1)
-    weights = jax.vmap(lambda step: at_step(weighting.weights, step))(steps)
+    weights = jax.vmap(functools.partial(at_step, weighting.weights))(steps)
     totals = jnp.cumsum(weights * (steps >= weighting.start))
     return jnp.where(totals > 0, weights / jnp.where(totals > 0, totals, 1), 1.0)[1:]
 
@@ -174,7 +177,9 @@ def _in_stretches(using: _Operators, moment: Any, records: Any, settings: _Setti
     return np.asarray(records), np.concatenate(variances)
 
 
-def _expectations(problem: Problem, method: Method, x0: Any, at: np.ndarray, traced: bool) -> Any:
+def _expectations(
+    problem: Problem, method: Method, x0: PyTree, at: np.ndarray, traced: bool
+) -> Any:
     model, stop = exact_model(problem), int(at[-1]) + 1
     dynamics = Dynamics(problem, method, stop)
     dynamics.require_sgd(*EXACT_OPTIONS)
@@ -201,14 +206,21 @@ def _expectations(problem: Problem, method: Method, x0: Any, at: np.ndarray, tra
 
 
 def expectations(
-    problem: Problem, method: Method, x0: Any, at: np.ndarray
+    problem: Problem, method: Method, x0: PyTree, at: np.ndarray
 ) -> tuple[Exact, np.ndarray]:
     """The expectations at `at`, and the path variance at every step up to the last of them."""
     with float64_on_host():
         return _expectations(problem, method, x0, at, traced=False)
 
 
-def exact(problem: Problem, method: Any, x0: Any = None, *, steps: int, at: Any = None) -> Exact:
+def exact(
+    problem: Problem,
+    method: MethodLike,
+    x0: PyTree | None = None,
+    *,
+    steps: int,
+    at: Steps | None = None,
+) -> Exact:
     """What `monte_carlo` estimates, computed in float64 without sampling.
 
     It covers `LeastSquares` with `l2`, an intercept and weights, under `SGD` or `GD` with any
