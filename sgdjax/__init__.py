@@ -34,7 +34,16 @@ from .problems.learners import (
     Softmax,
     SquaredHinge,
 )
-from .sampling import Batch, Cyclic, Reshuffle, Sampler, WithoutReplacement, WithReplacement
+from .sampling import (
+    Batch,
+    Cyclic,
+    Importance,
+    Reshuffle,
+    Sampler,
+    ShuffleOnce,
+    WithoutReplacement,
+    WithReplacement,
+)
 from .studies.control_variate import control_variate
 from .studies.monte_carlo import monte_carlo
 from .studies.saving import load_study
@@ -68,6 +77,7 @@ __all__ = [
     "Hinge",
     "Huber",
     "HypothesesNotMet",
+    "Importance",
     "KMeans",
     "LeastSquares",
     "Logistic",
@@ -85,6 +95,7 @@ __all__ = [
     "Result",
     "Sampler",
     "SecondOrderSGD",
+    "ShuffleOnce",
     "Softmax",
     "SplitLasso",
     "SquaredHinge",

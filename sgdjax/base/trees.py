@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import types
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import equinox as eqx
@@ -45,6 +46,12 @@ def add_scaled(x: PyTree, factor: Any, direction: PyTree) -> PyTree:
 
 def scale(factor: Any, x: PyTree) -> PyTree:
     return jax.tree.map(lambda leaf: jnp.asarray(factor, leaf.dtype) * leaf, x)
+
+
+def by_row(factors: ArrayLike, values: jax.Array) -> jax.Array:
+    """Multiply along the first axis, in the dtype of `values`."""
+    scales = jnp.asarray(factors, values.dtype)
+    return values * scales.reshape(scales.shape + (1,) * (values.ndim - scales.ndim))
 
 
 def cast_like(x: PyTree, model: PyTree) -> PyTree:
@@ -120,3 +127,36 @@ class Sealed(Module):
         pairs = zip(self.arrays, self.others, strict=True)
         leaves = [other if array is None else array for array, other in pairs]
         return jax.tree.unflatten(self.structure, leaves)
+
+
+@jax.tree_util.register_static
+class _Whole(int):
+    pass
+
+
+@jax.tree_util.register_static
+class _Flag(int):
+    def __repr__(self) -> str:
+        return repr(bool(self))
+
+
+@jax.tree_util.register_static
+class _Word(str):
+    pass
+
+
+_FIXED = {int: _Whole, bool: _Flag, str: _Word, types.FunctionType: jax.tree_util.Partial}
+
+
+def with_fixed_settings(module: _Node) -> _Node:
+    """Plain int, bool, str and function fields made static, so that `jit` does not trace them."""
+    if not any(type(leaf) in _FIXED for leaf in jax.tree.leaves(module)):
+        return module
+    return jax.tree.map(lambda leaf: _FIXED.get(type(leaf), lambda same: same)(leaf), module)
+
+
+def settings_of(module: PyTree) -> list[Any]:
+    """The leaves that it had before `with_fixed_settings`, but for functions."""
+    plain = {_Whole: int, _Flag: bool, _Word: str}
+    leaves = jax.tree.leaves(module, lambda node: type(node) in plain)
+    return [plain[type(leaf)](leaf) if type(leaf) in plain else leaf for leaf in leaves]

@@ -15,7 +15,7 @@ from ..base.trees import PyTree, Sealed
 from ..methods.base import Method
 from ..methods.optax_method import as_method
 from ..problems.base import Problem, assembled, require_problem
-from ..sampling import Batch, draw_rows
+from ..sampling import Batch, draw_rows, require_rows_in_range
 from .arguments import MethodLike, MetricsLike, Steps
 from .metrics import (
     Metrics,
@@ -79,9 +79,14 @@ def example_start(x0: PyTree) -> PyTree | None:
 
 def checked_method(problem: Problem, method: object) -> Method:
     require_problem(problem)
-    method = as_method(method)
-    method.validate(problem)
-    return method
+    checked = trees.with_fixed_settings(as_method(method))
+    checked.validate(problem)
+    return checked
+
+
+def epoch_length(problem: Problem, method: Method) -> float | None:
+    has_order = problem.has_rows and method.sampler is not None
+    return method.sampler.epoch_length(problem.num_examples) if has_order else None
 
 
 def checked_start(x0: PyTree) -> Sealed:
@@ -110,8 +115,12 @@ def initial_state(problem: Problem, method: Method, start: Sealed, key_bits: jax
 
 def step_on_rows(problem: Problem, method: Method, state: State, rows: jax.Array | None) -> State:
     batch = Batch(state.step, state.key_bits, rows, method.sampler, problem.num_examples)
-    problem, batch = problem.for_run(state.context).for_step(batch)
-    parameters, memory = method.update(problem, state.parameters, state.memory, batch)
+    own, batch = problem.for_run(state.context).for_step(batch)
+    parameters, memory = method.update(own, state.parameters, state.memory, batch)
+    if rows is not None and not method.sampler.is_in_range:
+        # Compiled code cannot raise, so a row that does not exist ends the run as diverged.
+        exists = jnp.all((rows >= 0) & (rows < problem.num_examples))
+        parameters = jax.tree.map(lambda leaf: jnp.where(exists, leaf, jnp.nan), parameters)
     return State(state.step + 1, state.key_bits, parameters, memory, state.context)
 
 
@@ -130,6 +139,7 @@ def init(
     `key -> start` for a fresh one in every run.
     """
     method = checked_method(problem, method)
+    require_rows_in_range(method.sampler, problem.num_examples)
     return initial_state(problem, method, checked_start(x0), hashing.bits_of_key(key))
 
 
@@ -188,12 +198,13 @@ def run(
 
     Args:
         at: the steps to record; by default 0 and about 50 log-spaced ones, the last included.
+            Under an epoch order, those after the first epoch are epoch ends.
         metrics: names among "objective", "gap", "grad_norm_sq", "distance_sq",
             "mean_grad_norm_sq", "tail_gap", "risk" and "error", and your own functions of x, alone
             or as `{name: function}`. By default, those of the first four that the problem has.
     """
     method = checked_method(problem, method)
-    steps, at = checked_steps(steps, at)
+    steps, at = checked_steps(steps, at, epoch_length(problem, method))
     state = init(problem, method, x0, key=key)
     chosen = resolve_metrics(problem, example_start(x0), metrics)
     state, values = _run(problem, method, chosen, state, at.astype(np.int32), steps)

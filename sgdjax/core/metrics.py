@@ -27,13 +27,17 @@ _NEED_OPTIMUM = ("gap", "distance_sq", TAIL_GAP)
 _RESERVED = (*POINTWISE, RUNNING_GRADIENT)
 
 
-def recorded_steps(steps: int, at: Any) -> np.ndarray:
+def recorded_steps(steps: int, at: Any, epoch: float | None = None) -> np.ndarray:
     if at is None:
         # Short runs repeat their smallest steps when rounded, so ask for more until 50 remain.
         for wanted in range(50, 200):
             spaced = np.unique(np.rint(np.geomspace(1, max(steps, 1), wanted)).astype(np.int64))
             if len(spaced) >= min(50, steps):
                 break
+        if epoch is not None and epoch < steps:
+            # Within an epoch the error swells and shrinks again, which would look like progress.
+            ends = np.rint(np.rint(spaced / epoch).clip(1, steps // epoch) * epoch)
+            spaced = np.union1d(spaced[spaced < epoch], [*ends, steps]).astype(np.int64)
         return np.union1d([0], spaced[spaced <= steps])
     if is_traced(at):
         raise TypeError("at is traced, but it sets array shapes; pass a list or a NumPy array.")
@@ -48,9 +52,9 @@ def recorded_steps(steps: int, at: Any) -> np.ndarray:
     return np.unique(listed.astype(np.int64))
 
 
-def checked_steps(steps: Any, at: Any) -> tuple[int, np.ndarray]:
+def checked_steps(steps: Any, at: Any, epoch: float | None = None) -> tuple[int, np.ndarray]:
     steps = count("steps", steps, 0)
-    return steps, recorded_steps(steps, at)
+    return steps, recorded_steps(steps, at, epoch)
 
 
 def probe_step(xp: ModuleType, key_bits: Any, start: Any, stop: Any) -> Any:

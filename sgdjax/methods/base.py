@@ -97,6 +97,14 @@ class SteppedMethod(Method):
         return f"{type(self).__name__}({describe(self.step_size)}, sampler={self.sampler!r})"
 
 
+def refuse_row_weights(method: Method, problem: Problem) -> None:
+    if method.sampler.row_weights(problem.num_examples) is not None:
+        raise ValueError(
+            f"sampler={method.sampler!r} weights its rows, and {type(method).__name__} would "
+            "count them alike; use a uniform sampler."
+        )
+
+
 def refuse_l1(method: Method, problem: Problem) -> None:
     if problem.has_l1:
         raise ValueError(

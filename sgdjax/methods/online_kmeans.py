@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from ..problems.base import Problem
 from ..problems.kmeans import KMeans
 from ..sampling import Batch, Sampler
-from .base import Method, as_sampler
+from .base import Method, as_sampler, refuse_row_weights
 
 
 class OnlineKMeans(Method):
@@ -28,6 +28,7 @@ class OnlineKMeans(Method):
 
     def validate(self, problem: Problem) -> None:
         super().validate(problem)
+        refuse_row_weights(self, problem)
         if not isinstance(problem, KMeans) or self.sampler.grows:
             raise ValueError(
                 f"OnlineKMeans got {problem!r} and {self.sampler!r}; it needs a "

@@ -80,11 +80,11 @@ class SecondOrderSGD(Method):
                 "estimated: that needs a smooth linear problem with one score and a fixed batch "
                 "size. Pass matrix=..., or use SGDQN."
             )
-        rows = batch.rows
+        rows, shares = batch.rows, batch.weights_of(batch.rows) / len(batch.rows)
         curvatures = problem.loss.curvature(
             jnp, problem.rows.dot(x, rows), problem.targets_of(rows)
         )
-        roots = jnp.sqrt(problem.weighted(curvatures.astype(x.dtype), rows, 1 / len(rows)))
+        roots = jnp.sqrt(problem.weighted(curvatures.astype(x.dtype), rows, shares))
         vectors = problem.rows.combine(jnp.diag(roots), rows).T
         root = jax.lax.scan(lambda root, vector: (_absorb(root, vector), None), root, vectors)[0]
 

@@ -4,18 +4,21 @@ import dataclasses
 from types import ModuleType
 from typing import Any, NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike
 
 from ..base import trees
+from ..base.errors import named
 from ..base.settings import Setting, at_step, describe, is_zero, number_or_schedule
 from ..base.trees import Array, PyTree
 from ..problems.base import Problem
 from ..sampling import Batch, Sampler
 from .base import Method, as_sampler, refuse_l1
 from .matrix_gain import apply_matrix, as_matrix
+from .projection import Projection, checked_projection, describe_projection, projected
 from .recursion import Recursion
 
 # Shrinking x by less than this many rounding errors would be mostly rounded away.
@@ -44,13 +47,22 @@ class SGD(Method):
         step_size: α, a number or any schedule k -> α_k, such as one from optax.
         sampler: which examples each step sees; `WithReplacement(1)` by default.
         momentum: the heavy-ball β, a number or a schedule.
+        nesterov: use Nesterov's momentum instead: Y ← X - α_k·P·G, then
+            X ← Y + β_k·(Y - previous Y). With a fixed step it is `optax.sgd(..., nesterov=True)`.
+        projection: a function x -> x that ends each step, such as one of `optax.projections`.
         preconditioner: a fixed matrix P over the flattened x, or a vector as its diagonal.
+
+    Example:
+        >>> SGD(0.1, sampler=WithReplacement(32), momentum=0.9, nesterov=True)
+        SGD(0.1, sampler=WithReplacement(32), momentum=0.9, nesterov=True)
     """
 
     step_size: Setting
     sampler: Sampler
     momentum: Setting | None
     preconditioner: Array | None
+    nesterov: bool = eqx.field(static=True)
+    projection: Projection | None = eqx.field(static=True)
 
     def __init__(
         self,
@@ -59,6 +71,8 @@ class SGD(Method):
         sampler: Sampler | None = None,
         momentum: Setting = 0,
         preconditioner: ArrayLike | None = None,
+        nesterov: bool = False,
+        projection: Projection | None = None,
     ):
         self.step_size = number_or_schedule("step_size", step_size)
         self.sampler = as_sampler(sampler)
@@ -66,9 +80,17 @@ class SGD(Method):
         self.momentum = None if is_zero(momentum) else momentum
         is_plain = preconditioner is None
         self.preconditioner = None if is_plain else as_matrix("preconditioner", preconditioner)
+        self.nesterov = bool(nesterov) and self.momentum is not None
+        self.projection = checked_projection(projection)
+        if self.nesterov and projection is not None:
+            raise ValueError(
+                "nesterov=True reports a point beyond the last step, which projection would not "
+                "hold; use the heavy ball, or Optax(optax.sgd(..., nesterov=True), projection=...)."
+            )
 
     def __repr__(self) -> str:
         extras = "" if self.momentum is None else f", momentum={describe(self.momentum)}"
+        extras += ", nesterov=True" * self.nesterov + describe_projection(self.projection)
         extras += "" if self.preconditioner is None else ", preconditioner=..."
         return f"SGD({describe(self.step_size)}, sampler={self.sampler!r}{extras})"
 
@@ -76,6 +98,11 @@ class SGD(Method):
         super().validate(problem)
         if self.preconditioner is not None:
             refuse_l1(self, problem)
+        if self.nesterov and problem.has_l1:
+            raise ValueError(
+                f"{named('nesterov', True)} reports a point beyond the proximal step, which loses "
+                "the exact zeros of l1; use the heavy ball."
+            )
 
     def recursion(self, problem: Problem) -> Recursion:
         # Every field is listed, so that a new one is refused wherever it is not known.
@@ -98,8 +125,15 @@ class SGD(Method):
         else:
             gradient = problem.batch_gradient(x, batch)
             move = trees.scale(-step_size, apply_matrix(self.preconditioner, gradient))
+        if self.momentum is not None:
+            momentum = at_step(self.momentum, batch.step)
+            if self.nesterov:
+                # The memory is X - Y, the part of the last move that was momentum.
+                lead = trees.scale(momentum, trees.add_scaled(move, 1, memory.last_move))
+                return trees.add_scaled(x, 1, trees.add_scaled(move, 1, lead)), _Memory(owed, lead)
+            move = trees.add_scaled(move, momentum, memory.last_move)
+        moved = projected(self.projection, problem.prox(trees.add_scaled(x, 1, move), step_size))
         if self.momentum is None:
-            return problem.prox(trees.add_scaled(x, 1, move), step_size), _Memory(owed, None)
-        move = trees.add_scaled(move, at_step(self.momentum, batch.step), memory.last_move)
-        moved = problem.prox(trees.add_scaled(x, 1, move), step_size)
-        return moved, _Memory(owed, trees.subtract(moved, x) if problem.has_l1 else move)
+            return moved, _Memory(owed, None)
+        is_cut = problem.has_l1 or self.projection is not None
+        return moved, _Memory(owed, trees.subtract(moved, x) if is_cut else move)

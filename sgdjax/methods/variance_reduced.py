@@ -11,7 +11,7 @@ from ..base import hashing, trees
 from ..base.errors import named
 from ..base.precision import is_traced
 from ..base.settings import Setting, at_step, describe, number
-from ..base.trees import PyTree
+from ..base.trees import PyTree, by_row
 from ..problems.base import Problem
 from ..problems.linear import Linear
 from ..sampling import Batch, Examples, Sampler
@@ -188,10 +188,11 @@ class SAGA(_VarianceReduced):
         rows = (jnp.sort(batch.rows) if len(batch.rows) > 1 else batch.rows).astype(jnp.int32)
         fresh = self._entries(problem, x, rows)
         changes = trees.subtract(fresh, jax.tree.map(lambda leaf: leaf[rows], entries))
-        gradient = trees.add_scaled(table.mean, 1 / len(rows), self._total(problem, changes, rows))
+        weighted = jax.tree.map(lambda leaf: by_row(batch.weights_of(rows), leaf), changes)
+        gradient = trees.add_scaled(table.mean, 1 / len(rows), self._total(problem, weighted, rows))
         # A row drawn twice counts twice in the gradient, but changes the table once.
         is_first = jnp.diff(rows, prepend=-1) > 0
-        changes = jax.tree.map(lambda leaf: (leaf.T * is_first).T, changes)
+        changes = jax.tree.map(lambda leaf: by_row(is_first, leaf), changes)
         # The mean is a long running sum: what rounding drops from it would bias every step.
         shift = trees.add_scaled(
             table.lost, 1 / problem.num_examples, self._total(problem, changes, rows)

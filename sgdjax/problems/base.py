@@ -7,6 +7,7 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from ..base import trees
 from ..base.guarantees import HypothesesNotMet, outdated, require
@@ -64,6 +65,15 @@ class Problem(Module):
     def constants(self) -> Constants:
         """Declares the numbers that theorems need."""
         return Constants()
+
+    def constants_as_drawn(self, x0: PyTree | None, row_weights: np.ndarray | None) -> Constants:
+        """`constants` for a run from `x0`, with those of one example as its sampler weights it."""
+        known = self.constants()
+        if row_weights is None:
+            return known
+        # Of the rest, weights keep only what is true of f itself.
+        kept = ("smoothness", "strong_convexity", "lower_bound")
+        return Constants(**{name: getattr(known, name) for name in kept})
 
     def optimum(self, x0: PyTree | None) -> Optimum:
         """Declares a float64 minimiser with its certificate. `x0` gives the shape of x."""
@@ -178,6 +188,13 @@ class Problem(Module):
     def batch_gradient(self, x: PyTree, batch: Batch) -> PyTree:
         return trees.add_scaled(self.batch_loss_gradient(x, batch), self.l2, self.penalised(x))
 
+    def example_gradients(self, x: PyTree, batch: Batch) -> PyTree:
+        """`batch_gradient` for each example of the batch, on axis 0. Their mean is the batch's."""
+        size = 1 if batch.rows is None else len(batch.rows)
+        return jax.vmap(lambda index: self.batch_gradient(x, batch.part(index, size)))(
+            jnp.arange(size)
+        )
+
     def prox(self, x: PyTree, step_size: Any) -> PyTree:
         """The proximal map of step_size·l1·|x|₁, which gives exact zeros."""
         if not self.has_l1:
@@ -214,6 +231,16 @@ def constants(problem: Problem) -> Constants:
     """
     require_problem(problem)
     return Constants() if _changed(problem, "constants") else problem.constants()
+
+
+def constants_as_drawn(
+    problem: Problem, x0: PyTree | None, row_weights: np.ndarray | None
+) -> Constants:
+    if _changed(problem, "constants"):
+        return Constants()
+    # A subclass that declares constants of its own has not said how a run changes them.
+    is_own = outdated(problem, "constants_as_drawn", ["constants"])
+    return (Problem if is_own else type(problem)).constants_as_drawn(problem, x0, row_weights)
 
 
 def optimum(problem: Problem, x0: PyTree | None = None) -> Optimum:

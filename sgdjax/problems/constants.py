@@ -13,9 +13,11 @@ def _smoothness(host: HostLinear) -> float:
     return bound if bound == np.inf else host.top_eigenvalue(bound, host.l2)
 
 
-def _max_smoothness(host: HostLinear) -> float:
+def _example_smoothness(host: HostLinear, row_weights: np.ndarray) -> np.ndarray:
     bound = host.loss.curvature_bound
-    return bound if bound == np.inf else bound * (host.weights * host.row_norms_sq).max() + host.l2
+    if bound == np.inf:
+        return np.full(host.length, bound)
+    return bound * (row_weights * host.weights * host.row_norms_sq) + host.l2
 
 
 def _strong_convexity(host: HostLinear) -> float:
@@ -38,29 +40,31 @@ def _shares_one_hessian(host: HostLinear) -> bool:
     )
 
 
-def _variance_at_optimum(host: HostLinear) -> float | None:
+def _variance_at_optimum(host: HostLinear, row_weights: np.ndarray) -> float | None:
     try:
         found = linear_optimum(host)
     except NoOptimum:
         return None
-    return host.variance(found.x) if found.is_certified else None
+    return host.variance(found.x, row_weights) if found.is_certified else None
 
 
-def _variance_bound(host: HostLinear) -> float | None:
+def _variance_bound(host: HostLinear, row_weights: np.ndarray) -> float | None:
     if host.loss.slope_bound is not None:
-        return host.loss.slope_bound**2 * np.mean(host.weights**2 * host.row_norms_sq)
-    if host.loss.is_quadratic and _shares_one_hessian(host):
-        return _variance_at_optimum(host)
+        return host.loss.slope_bound**2 * np.mean(row_weights * host.weights**2 * host.row_norms_sq)
+    if host.loss.is_quadratic and (row_weights == 1).all() and _shares_one_hessian(host):
+        return _variance_at_optimum(host, row_weights)
     return None
 
 
-def linear_constants(host: HostLinear) -> Constants:
+def linear_constants(host: HostLinear, row_weights: np.ndarray) -> Constants:
     return Constants(
         smoothness=lambda: max(_smoothness(host.compact()[0]), host.l2),
-        max_smoothness=lambda: _max_smoothness(host),
+        max_smoothness=lambda: _example_smoothness(host, row_weights).max(),
+        example_smoothness=lambda: _example_smoothness(host, row_weights),
         strong_convexity=lambda: _strong_convexity(host),
-        variance_bound=lambda: _variance_bound(host),
-        variance_at_optimum=lambda: _variance_at_optimum(host),
+        variance_bound=lambda: _variance_bound(host, row_weights),
+        variance_at_optimum=lambda: _variance_at_optimum(host, row_weights),
         lower_bound=0.0,
         convex=True,
+        convex_losses=True,
     )

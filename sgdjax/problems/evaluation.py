@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
-from ..base import trees
+from ..base import hashing, trees
 from ..base.precision import float64_on_host, in_float64, to_host
-from ..base.trees import PyTree
-from ..sampling import Examples
+from ..base.trees import Array, PyTree
+from ..sampling import Batch, Examples
 from .base import Problem, assembled, linear_model
 from .facts import Optimum
 
@@ -53,25 +53,30 @@ def point_at(problem: Problem, x0: PyTree | None) -> Point:
 
 
 @jax.jit
-def gradient_variance(problem: Problem, x: PyTree, rows: jax.Array, key: jax.Array) -> jax.Array:
-    """The mean over `rows` of |∇f_j(x) - ∇f(x)|²."""
+def gradient_variance(
+    problem: Problem, x: PyTree, rows: jax.Array, key: jax.Array, row_weights: Array | None = None
+) -> jax.Array:
+    """The mean of |G - ∇f(x)|² for one draw G, over these rows or as many fresh draws."""
     mean = ravel_pytree(problem.loss_gradient_on(x, None))[0]
 
     def deviation(row: jax.Array) -> jax.Array:
-        own = problem.loss_gradient_on(x, Examples(row[None], 1, jax.random.fold_in(key, row)))
-        return jnp.sum((ravel_pytree(own)[0] - mean) ** 2)
+        own, batch = problem.for_step(Batch(row, hashing.bits_of_key(key), row[None]))
+        weight = 1.0 if row_weights is None else row_weights[row]
+        drawn = weight * ravel_pytree(own.batch_loss_gradient(x, batch))[0]
+        return jnp.sum((drawn - mean) ** 2) / weight
 
     together = min(max(_WORKING_FLOATS // len(mean), 1), len(rows))
     return jnp.mean(jax.lax.map(deviation, rows, batch_size=together))
 
 
-def variance_at(problem: Problem, x0: PyTree | None) -> float:
+def variance_at(problem: Problem, x0: PyTree | None, row_weights: np.ndarray | None) -> float:
     """V(x0), from every row."""
     if (host := linear_model(problem)) is not None:
-        return host.variance(point_at(problem, x0).x.reshape(host.shape))
+        x = point_at(problem, x0).x.reshape(host.shape)
+        return host.variance(x, 1.0 if row_weights is None else row_weights)
     with _widened(problem, x0) as (problem, x, _):
-        rows = jnp.arange(problem.num_examples)
-        return float(gradient_variance(problem, x, rows, jax.random.key(0)))
+        rows, weights = jnp.arange(problem.num_examples), in_float64(row_weights)
+        return float(gradient_variance(problem, x, rows, jax.random.key(0), weights))
 
 
 @jax.jit

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..base.immutable import Immutable
+from ..base.trees import read_only
 
 
 class NoOptimum(ValueError):
@@ -16,27 +17,30 @@ class NoOptimum(ValueError):
 class _OnDemand:
     """A dataclass field that may hold a function, which is called when the field is first read."""
 
+    def __init__(self, *, by_example: bool = False):
+        self.by_example = by_example
+
     def __set_name__(self, owner: type, name: str) -> None:
         self.name = name
 
     def __get__(self, instance: Any, owner: type) -> Any:
         if instance is None:
             return None
-        stored = vars(instance)
-        if callable(stored[self.name]):
-            value = stored[self.name]()
-            stored[self.name] = None if value is None else float(value)
-        return stored[self.name]
+        if callable(stored := vars(instance)[self.name]):
+            self.__set__(instance, stored())
+        return vars(instance)[self.name]
 
     def __set__(self, instance: Any, value: Any) -> None:
         if not (value is None or callable(value)):
-            value = float(value)
-            if not value >= 0:
-                raise ValueError(f"{self.name}={value} is not a nonnegative number; correct it.")
+            value = read_only(value, np.float64).ravel() if self.by_example else float(value)
+            if not np.all(value >= 0):
+                raise ValueError(
+                    f"{self.name}={np.min(value)} is not a nonnegative number; correct it."
+                )
         vars(instance)[self.name] = value
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Constants:
     """The numbers that theorems need. None means unknown; an l1 penalty is not included.
 
@@ -51,6 +55,8 @@ class Constants:
             theorems use it, and for linear problems they derive their own.
         lower_bound: a value that no example's objective goes below.
         convex: whether every example's objective is convex.
+        convex_losses: whether it is so even without the l2 penalty.
+        example_smoothness: every example's L_j, of which `max_smoothness` is the largest.
     """
 
     smoothness: Any = _OnDemand()
@@ -61,6 +67,26 @@ class Constants:
     second_moment_bound: Any = _OnDemand()
     lower_bound: float | None = None
     convex: bool | None = None
+    convex_losses: bool | None = None
+    example_smoothness: Any = _OnDemand(by_example=True)
+
+    def _values(self) -> tuple[Any, ...]:
+        values = self.__getstate__().values()
+        return tuple(each.tobytes() if isinstance(each, np.ndarray) else each for each in values)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Constants) and self._values() == other._values()
+
+    def __hash__(self) -> int:
+        return hash(self._values())
+
+    def __repr__(self) -> str:
+        names = [field.name for field in dataclasses.fields(self)][:-2]
+        return f"Constants({', '.join(f'{name}={getattr(self, name)}' for name in names)})"
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        for name, value in state.items():
+            object.__setattr__(self, name, value)
 
     def __getstate__(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}

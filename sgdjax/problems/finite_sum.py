@@ -1,5 +1,7 @@
 """Any loss over any pytree of parameters."""
 
+import contextlib
+import dataclasses
 import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, Self
@@ -14,7 +16,7 @@ from ..base.precision import Precise, is_precise, is_traced, notes
 from ..base.trees import PyTree, Sealed
 from ..sampling import Examples
 from .base import Frozen, Problem
-from .evaluation import certified
+from .evaluation import certified, variance_at
 from .facts import Constants, NoOptimum, Optimum, as_constants
 from .rows import require_finite
 
@@ -169,6 +171,30 @@ class FiniteSum(Problem):
 
     def constants(self) -> Constants:
         return self.stated
+
+    def constants_as_drawn(self, x0: PyTree | None, row_weights: np.ndarray | None) -> Constants:
+        known, own, l2 = self.stated, super().constants_as_drawn(x0, row_weights), float(self.l2)
+        if row_weights is None:
+            return own
+        is_convex = known.convex_losses or (known.convex and l2 == 0) or None
+        each = (
+            known.max_smoothness if known.example_smoothness is None else known.example_smoothness
+        )
+        if each is not None:
+            # The weights scale the losses, and leave the penalty as it is.
+            each = row_weights * (np.maximum(each - l2, 0) if is_convex else each + l2) + l2
+
+        def at_optimum() -> float | None:
+            with contextlib.suppress(NoOptimum):
+                return variance_at(self, self.optimum(x0).x, row_weights)
+            return None
+
+        return dataclasses.replace(
+            own,
+            max_smoothness=None if each is None else each.max(),
+            variance_at_optimum=at_optimum,
+            convex_losses=is_convex,
+        )
 
     def optimum(self, x0: PyTree | None) -> Optimum:
         stated, convexity = self.minimiser.open(), self.stated.strong_convexity or 0.0

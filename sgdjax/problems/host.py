@@ -65,11 +65,11 @@ class HostLinear:
     def gradient(self, x: np.ndarray) -> np.ndarray:
         return self.pull_back(self.slopes(x)) + self.l2 * by_row(self.mask, x)
 
-    def variance(self, x: np.ndarray) -> float:
-        """V(x), the variance of one example's gradient."""
+    def variance(self, x: np.ndarray, row_weights: np.ndarray | float = 1.0) -> float:
+        """V(x), the variance of one example's gradient, as a sampler weights it."""
         slopes = self.slopes(x)
         sizes = (slopes**2).reshape(self.length, -1).sum(axis=1)
-        second_moment = np.sum(self.shares * self.weights * sizes * self.row_norms_sq)
+        second_moment = np.sum(self.shares * self.weights * row_weights * sizes * self.row_norms_sq)
         return max(float(second_moment - np.sum(self.pull_back(slopes) ** 2)), 0.0)
 
     def gram(self, factors: Any = 1.0) -> np.ndarray:

@@ -174,7 +174,13 @@ class Linear(Problem):
         )
 
     def constants(self) -> Constants:
-        return kept(self, "constants", lambda: linear_constants(self.linear_model()))
+        host = self.linear_model()
+        return kept(self, "constants", lambda: linear_constants(host, np.ones(host.length)))
+
+    def constants_as_drawn(self, x0: PyTree | None, row_weights: np.ndarray | None) -> Constants:
+        if row_weights is None:
+            return self.constants()
+        return linear_constants(self.linear_model(), row_weights)
 
     def optimum(self, x0: PyTree | None) -> Optimum:
         return linear_optimum(self.linear_model())

@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from ..base.guarantees import require
 from ..base.trees import Array
 from .host import by_row
 
@@ -40,6 +41,11 @@ class QuadraticModel(abc.ABC):
     @abc.abstractmethod
     def covariance_map(self, uses: int) -> Callable[[Array], Array]:
         """Moment -> the whole covariance, in the moment's shape: a pytree that JAX can call."""
+
+    def drawn_with(self, row_weights: np.ndarray | None) -> "QuadraticModel":
+        """The model when row j is drawn with probability 1/(m·w_j), and weighted by w_j."""
+        require(row_weights is None, "the problem's model does not cover row weights")
+        return self
 
     def covariance_work(self) -> float:
         """The multiplications in one call of that map."""

@@ -4,6 +4,7 @@ With e = x - x*, example j has the gradient (h_j·a_j'e + d_j)·a_j plus that of
 """
 
 import functools
+import hashlib
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,7 @@ import equinox as eqx
 import numpy as np
 
 from ..base.guarantees import HypothesesNotMet, require
+from ..base.precision import kept
 from ..base.trees import Array
 from .facts import NoOptimum
 from .host import DENSE_WIDTH, HostLinear
@@ -40,7 +42,7 @@ class _ByRows(eqx.Module):
 
 
 class RowModel(QuadraticModel):
-    def __init__(self, host: HostLinear):
+    def __init__(self, host: HostLinear, row_weights: np.ndarray | None = None):
         require(
             host.width <= DENSE_WIDTH,
             f"the problem has {host.width:,} features, and second moments are formed for up to "
@@ -57,7 +59,15 @@ class RowModel(QuadraticModel):
         self.slopes = host.weights * host.slopes(best.x)
         self.covariance = self.gram(self.curvatures)
         self.hessian = self.covariance + host.l2 * np.diag(host.mask)
+        # A weighted draw keeps its mean, and has w_j times the second moment.
+        self.row_weights = np.ones(host.length) if row_weights is None else row_weights
         self.mean_slope = host.matrix.T @ self.slopes / host.length
+
+    def drawn_with(self, row_weights: np.ndarray | None) -> "RowModel":
+        if row_weights is None:
+            return self
+        name, host = hashlib.sha256(row_weights.tobytes()).digest(), self.host
+        return kept(self, name, lambda: RowModel(host, row_weights))
 
     def _blocks(self) -> Any:
         for start in range(0, self.host.length, _BLOCK):
@@ -77,18 +87,24 @@ class RowModel(QuadraticModel):
             pairs = block.multiply(product) if is_sparse(block) else block * product
             scores_sq[rows] = np.ravel(pairs.sum(axis=1))
         shared = self.covariance @ second_moment @ self.covariance
-        return self.gram(self.curvatures**2 * scores_sq) - shared
+        return self.gram(self.row_weights * self.curvatures**2 * scores_sq) - shared
 
     @functools.cached_property
     def noise_at_optimum(self) -> np.ndarray:
-        return self.gram(self.slopes**2) - np.outer(self.mean_slope, self.mean_slope)
+        return self.gram(self.row_weights * self.slopes**2) - np.outer(
+            self.mean_slope, self.mean_slope
+        )
 
     @functools.cached_property
     def variance_terms(self) -> tuple[np.ndarray, np.ndarray, float]:
-        host, sizes = self.host, self.curvatures * self.host.row_norms_sq
+        host, sizes = self.host, self.row_weights * self.curvatures * self.host.row_norms_sq
         square = self.gram(sizes * self.curvatures) - self.covariance @ self.covariance
         linear = host.matrix.T @ (sizes * self.slopes) / host.length
-        return square, linear - self.covariance @ self.mean_slope, host.variance(self.minimiser)
+        return (
+            square,
+            linear - self.covariance @ self.mean_slope,
+            host.variance(self.minimiser, self.row_weights),
+        )
 
     def _prefers_tensor(self, uses: float) -> bool:
         width = self.host.width + 1
@@ -112,6 +128,7 @@ class RowModel(QuadraticModel):
         rows = np.pad(matrix, ((0, 0), (0, 1))) / length**0.5
         slopes = np.column_stack([matrix * self.curvatures[:, None], self.slopes])
         mean_gradient = rows.T @ slopes / length**0.5
+        slopes *= np.sqrt(self.row_weights)[:, None]
         if not self._prefers_tensor(uses):
             return _ByRows(mean_gradient, rows, slopes)
 

@@ -14,7 +14,7 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 
 from ..base.precision import is_precise, to_host
-from ..base.trees import Sealed
+from ..base.trees import Sealed, settings_of
 from ..core import loop
 from ..core.metrics import Metrics
 from ..methods.base import Method
@@ -85,7 +85,7 @@ def run_fingerprints(problem: Problem, method: Method, x0: Any) -> dict[str, str
     penalties = [leaf for leaf in leaves if not is_precise(leaf) and not np.ndim(leaf)]
     return {
         "data": _digest(leaf for leaf in leaves if is_precise(leaf) or np.ndim(leaf)),
-        "numbers": _digest([*penalties, *jax.tree.leaves(method)]),
+        "numbers": _digest([*penalties, *settings_of(method)]),
         "start": _digest(jax.tree.leaves(start)),
         "program": _program(_first_step, problem, method, start, _WORDS),
     }

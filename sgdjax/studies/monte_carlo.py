@@ -12,14 +12,15 @@ from ..base.precision import is_traced, is_tracing
 from ..base.settings import count
 from ..base.trees import PyTree, snapshot
 from ..core.arguments import MethodLike, MetricsLike, Steps
-from ..core.loop import Result, checked_method, checked_start, example_start, run
 from ..core.metrics import Metrics, checked_steps, resolve_metrics
+from ..core.loop import Result, checked_method, checked_start, epoch_length, example_start, run
 from ..engines.base import Engine, Job
 from ..engines.devices import BY_SEED, Devices, Processes, checked_devices, over_seeds, seed_mesh
 from ..engines.driver import Driver, require_backend
 from ..engines.recording import is_finite, record
 from ..engines.records import Records, with_divergence
 from ..problems.base import Frozen, Problem
+from ..sampling import require_rows_in_range
 from ..storage.archive import PathLike
 from .checkpoint import Checkpoint
 from .setup import Setup
@@ -113,7 +114,8 @@ def monte_carlo(
     """
     method = checked_method(problem, method)
     is_default_at = at is None
-    steps, at = checked_steps(steps, at)
+    steps, at = checked_steps(steps, at, epoch_length(problem, method))
+    require_rows_in_range(method.sampler, problem.num_examples)
     seeds = count("seeds", seeds, maximum=MAX_SEEDS)
     require_backend(backend)
     key_bits, devices = hashing.bits_of_key(key), checked_devices(devices)

@@ -49,12 +49,14 @@ def descent(
     """
     step = count("step", step, 0)
     given = Given(Start(problem, x, constants), checked_method(problem, method), step + 1)
-    given.require_sgd()
+    given.require_sgd("row_weights")
     given.require_last_iterate()
     smoothness, step_size = given.smoothness, given.step_size_at(step)
     gradient = given.start.point.gradient
     variance = (
-        variance_at(problem, x) if problem.has_rows else given.start.constant("variance_bound")
+        variance_at(problem, x, given.row_weights)
+        if problem.has_rows
+        else given.start.constant("variance_bound")
     )
     progress = step_size * (1 - smoothness * step_size / 2) * (gradient @ gradient)
     noise = smoothness * step_size**2 / 2 * given.factors(step + 1, step)[0] * variance

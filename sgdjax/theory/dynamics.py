@@ -7,12 +7,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..base.guarantees import require
+from ..base.precision import to_host
 from ..base.settings import Setting, table
 from ..base.trees import Array
 from ..methods.averaged import Weighting
 from ..methods.base import Method, declared_recursion
 from ..methods.recursion import Recursion
-from ..problems.base import Problem
+from ..problems.base import Problem, exact_model
+from ..problems.quadratic_model import QuadraticModel
 from ..sampling import require_independent
 
 # float32(1/L) exceeds 1/L half the time, and such a step still meets its cap.
@@ -65,6 +67,18 @@ class Dynamics:
     def weighting(self) -> Weighting | None:
         return self.recursion.options.get("averaging")
 
+    @functools.cached_property
+    def row_weights(self) -> np.ndarray | None:
+        """1/(m·p_j), unless rows are drawn alike. `require_sgd("row_weights")` allows them."""
+        size = self.problem.num_examples
+        weights = None if self.sampler is None else self.sampler.row_weights(size)
+        return None if weights is None else to_host(weights)
+
+    @property
+    def exact_model(self) -> QuadraticModel:
+        """The problem's, with the noise of this sampler's draws."""
+        return exact_model(self.problem).drawn_with(self.row_weights)
+
     @property
     def is_steady(self) -> bool:
         """Is every step alike, so that what holds for one holds for ever?"""
@@ -73,6 +87,8 @@ class Dynamics:
     def require_sgd(self, *options: str) -> None:
         """SGD or GD on independent batches, perhaps averaged, and with no other `options`."""
         self.recursion.require_only("averaging", *options)
+        is_uniform = self.row_weights is None
+        require(is_uniform or "row_weights" in options, "the sampler's row weights are not covered")
         if self.sampler is not None and self.problem.has_rows:
             require_independent(self.sampler, self.problem.num_examples)
 

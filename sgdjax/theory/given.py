@@ -37,6 +37,8 @@ class Given(Dynamics):
         look: int = 0,
     ):
         super().__init__(start.problem, method, max(look, _FIRST_LOOK) if steps is None else steps)
+        if self.row_weights is not None:
+            start = Start(start.problem, start.x0, start.stated, self.row_weights)
         self.start, self.steps = start, steps
         self._at = np.array([self.horizon] if at is None else at)
         # Work that several theorems have in common, kept by whichever comes first.
@@ -88,8 +90,16 @@ class Given(Dynamics):
 
     def require_convex(self) -> None:
         require(
-            self.start.known.convex,
+            self.start.known.convex or self.start.known.convex_losses,
             "the examples are not known to be convex; state it with constants={'convex': True}",
+        )
+
+    def require_convex_losses(self) -> None:
+        known = self.start.known
+        require(
+            known.convex_losses or (known.convex and self.problem.l2 == 0),
+            "the losses are not known to be convex without the l2 penalty; state it with "
+            "constants={'convex_losses': True}",
         )
 
     @property

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..base.guarantees import HypothesesNotMet, require
-from ..problems.base import exact_model, linear_model
+from ..problems.base import linear_model
 from ..problems.row_model import RowModel
 from .exact.stability import is_stable
 from .given import Given
@@ -31,14 +31,14 @@ def path_variances(given: Given) -> np.ndarray:
 
 def _largest_path_variance(given: Given) -> Noise:
     # Above the stable step the maximum grows with the horizon, and a floor would mislead.
-    model = exact_model(given.problem)
+    model = given.exact_model
     require(is_stable(given.problem, model, given.largest_step, given.largest_factor), "unstable")
     return Noise(float(path_variances(given).max()), "the largest exact path variance")
 
 
 def _relative_growth(given: Given) -> Noise:
     """V ≤ M + M_V·|∇f|², with the largest M_V that leaves the step within 1/L(1 + c·M_V)."""
-    model = exact_model(given.problem)
+    model = given.exact_model
     require(given.largest_step > 0, "no step")
     growth = (1 / (given.largest_step * given.smoothness) - 1) / given.largest_factor
     curvatures, slopes = model.growth_terms
@@ -48,9 +48,9 @@ def _relative_growth(given: Given) -> Noise:
 
 
 def _invariant_ball(given: Given) -> Noise:
-    model = exact_model(given.problem)
-    if not isinstance(model, RowModel):
-        raise HypothesesNotMet("no rows")
+    model = given.exact_model
+    if not isinstance(model, RowModel) or given.row_weights is not None:
+        raise HypothesesNotMet("no uniform rows")
     host, ridge = model.host, model.host.l2 * model.minimiser
     require(host.l2 > 0 and not host.intercept, "no ridge")
     given.require_cap(1 / given.start.constant("max_smoothness"), "1/L_max")
@@ -84,7 +84,7 @@ def variance_bound(given: Given) -> Noise:
     if given.largest_factor == 0:
         return Noise(0.0, "")
     if given.start.known.variance_bound is not None:
-        return Noise(float(given.start.known.variance_bound), "the global variance bound")
+        return Noise(given.start.constant("variance_bound"), "the global variance bound")
     _ = given.start.x
     found = []
     for replacement in _REPLACEMENTS:
@@ -111,8 +111,9 @@ def second_moment_bound(given: Given) -> float:
             "constants={'second_moment_bound': ...}"
         )
     sizes_sq = host.loss.slope_bound**2 * host.weights**2 * host.row_norms_sq
+    weights = 1.0 if given.row_weights is None else given.row_weights
     if host.l2 == 0:
-        return float(sizes_sq.mean())
+        return float(np.mean(weights * sizes_sq))
     given.require_cap(1 / host.l2, "1/l2")
-    largest = sizes_sq.max() ** 0.5
+    largest = np.max(weights**2 * sizes_sq) ** 0.5
     return float((largest + max(largest, host.l2 * np.linalg.norm(given.start.x))) ** 2)

@@ -1,6 +1,7 @@
 """A problem's constants and its start, as theorems need them."""
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Mapping
 
@@ -11,33 +12,56 @@ from ..base.guarantees import HypothesesNotMet, require
 from ..base.precision import float64_on_host, in_float64, is_traced
 from ..base.trees import PyTree
 from ..core.arguments import ConstantsLike
-from ..core.loop import checked_start, is_initialiser
+from ..core.loop import checked_start, example_start, is_initialiser
 from ..core.metrics import RUNNING_GRADIENT
-from ..problems.base import Problem, linear_model, optimum
+from ..problems.base import Problem, constants_as_drawn, linear_model, optimum
 from ..problems.base import constants as constants_of
 from ..problems.evaluation import Point, lowest_example, point_at
 from ..problems.facts import NoOptimum, Optimum, as_constants
+
+INFINITE_VARIANCE = "the gradient noise has an infinite variance"
+_OF_ONE_DRAW = (
+    "max_smoothness",
+    "variance_bound",
+    "variance_at_optimum",
+    "second_moment_bound",
+    "convex",
+)
 
 
 class Start:
     """The problem's constants and its start, in float64."""
 
-    def __init__(self, problem: Problem, x0: PyTree, stated: ConstantsLike = None):
+    def __init__(
+        self,
+        problem: Problem,
+        x0: PyTree,
+        stated: ConstantsLike = None,
+        row_weights: np.ndarray | None = None,
+    ):
         if is_traced((problem, x0)):
             raise TypeError("problem or x0 is traced; build bounds outside jit, vmap and grad.")
         self.problem, self.x0 = problem, checked_start(x0).open()
-        own, lower_bound = constants_of(problem), as_constants(stated).lower_bound
-        self.known = own.overridden(stated)
+        self.stated, self.row_weights = stated, row_weights
+        own, given = constants_of(problem), as_constants(stated)
         # A copy of the problem's own constants does not ask for their lower bound in place of f*.
-        is_chosen = isinstance(stated, Mapping) or lower_bound != own.lower_bound
-        self._chosen_lower_bound = lower_bound if is_chosen else None
+        is_chosen = isinstance(stated, Mapping) or given.lower_bound != own.lower_bound
+        self._chosen_lower_bound = given.lower_bound if is_chosen else None
+        if row_weights is not None:
+            # Nor does it claim that the constants of uniform draws hold for weighted ones.
+            same = [name for name in _OF_ONE_DRAW if getattr(given, name) == getattr(own, name)]
+            given = dataclasses.replace(given, **dict.fromkeys(same))
+        self.known = constants_as_drawn(problem, example_start(self.x0), row_weights).overridden(
+            given
+        )
 
     def constant(self, name: str) -> float:
         value = getattr(self.known, name)
         if value is None and name == "smoothness":
             value = self.known.max_smoothness
         require(value is not None, f"{name} is unknown; state it with constants={{'{name}': ...}}")
-        require(np.isfinite(value), "the loss is not smooth")
+        is_of_noise = name.startswith("variance")
+        require(np.isfinite(value), INFINITE_VARIANCE if is_of_noise else "the loss is not smooth")
         return float(value)
 
     @functools.cached_property
@@ -96,6 +120,7 @@ class Start:
         height, points = self._height_above(lowest), [self.x0]
         # A linear model proves its lower bound, and a stated one may be f* by mistake.
         if linear_model(self.problem) is None:
+            require(self.row_weights is None, "weighted examples have no known lower bound")
             with contextlib.suppress(HypothesesNotMet):
                 points.append(self.best.x)
             require(

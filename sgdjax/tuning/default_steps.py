@@ -23,7 +23,7 @@ from ..methods.variance_reduced import SAGA, SVRG
 from ..problems.base import Problem, require_problem
 from ..problems.learners import Perceptron
 from ..problems.linear import Linear
-from ..sampling import Batch, Reshuffle, WithoutReplacement, WithReplacement
+from ..sampling import Batch, Reshuffle, WithoutReplacement, WithReplacement, draw_rows
 from ..theory import caps
 from ..theory.given import Given
 from ..theory.start import Start
@@ -46,12 +46,17 @@ def _trial_scores(
 
     def trial(gain: jax.Array) -> jax.Array:
         method = checked_method(problem, make_method(gain))
+        batches = rows.reshape(-1, size)
+        if method.sampler.row_weights(problem.num_examples) is not None:
+            # Its weights are right only for the rows that it draws itself.
+            draw = lambda k: draw_rows(method.sampler, key_bits, k, problem.num_examples)  # noqa: E731
+            batches = jnp.asarray(jax.vmap(draw)(jnp.arange(len(batches))))
 
         def advance(state: State, batch: jax.Array) -> tuple[State, None]:
             return step_on_rows(problem, method, state, batch), None
 
         first = initial_state(problem, method, start, key_bits)
-        last = jax.lax.scan(advance, first, rows.reshape(-1, size))[0]
+        last = jax.lax.scan(advance, first, batches)[0]
         own, batch = problem.for_run(last.context).for_step(Batch(last.step, key_bits, rows))
         return own.batch_value(last.parameters, batch)
 
@@ -117,7 +122,7 @@ def longest_covered(problem: Problem, method: Method) -> Step:
         return descent
     if isinstance(method, SAGA | SVRG):
         return Step(*caps.variance_reduced_cap(given))
-    given.require_sgd(l1=True)
+    given.require_sgd("row_weights", l1=True)
     is_averaged = given.weighting is not None
     require(given.is_steady or not is_averaged, "the step size of an average changes")
     if isinstance(sampler, WithoutReplacement):

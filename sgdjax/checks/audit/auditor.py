@@ -57,14 +57,9 @@ class _Auditor:
         if not is_sampled or claim.recursion(problem) is None:
             raise TypeError(f"claim={claim!r} is not an SGD; pass one such as SGD(0.1).")
         declared_recursion(problem, claim).require_only(*AUDITED_OPTIONS)
-        if not problem.has_rows:
-            raise TypeError(
-                f"problem is a {type(problem).__name__}, which has no fixed rows to audit; "
-                "pass its sample(examples, key=key)."
-            )
-        self.claim, self.start, self.level = claim, checked_start(x0), checked_level(level)
+        self.start, self.level = checked_start(x0), checked_level(level)
         steps, length, sampler = count("steps", steps, 0), problem.num_examples, self.method.sampler
-        checked_method(problem, claim)
+        self.claim = claim = checked_method(problem, claim)
         claimed = claim.sampler.sizes(steps + 1, length)
         self.mismatch = ""
         if sampler is None:
@@ -96,6 +91,8 @@ class _Auditor:
         length, claimed = self.problem.num_examples, self.claim.sampler
         methods = (self.problem, self.method, self.claim)
         moves = compare_moves(*methods, self.start, first, self.at, self.smoothness)
+        if not self.problem.has_rows:
+            return (moves,)
         with jax.core.eval_context():
             is_order = claimed.variance_factors(1, length) is None
         rows = [draw_many(self.method.sampler, each, length) for each in (second, third)]
@@ -108,13 +105,17 @@ class _Auditor:
         length, level = self.problem.num_examples, self.level / 2
         findings = (
             *step_findings(moves, self.draws, self.is_complete, level),
-            *row_findings(rows[0], rows[1], rows[2], length, self.claim.sampler, level),
+            *(
+                row_findings(rows[0], rows[1], rows[2], length, self.claim.sampler, level)
+                if rows
+                else ()
+            ),
         )
         is_usable = np.isfinite(moves.rounding)
         tried = f"all {length:,} examples" if self.is_complete else f"{self.draws} random batches"
         notes = [
             f"Took the real step on {tried} from {is_usable.sum()} states up to step "
-            f"{moves.step.max():,.0f}, and tested {rows[0].size:,} drawn rows."
+            f"{moves.step.max():,.0f}{f', and tested {rows[0].size:,} drawn rows' if rows else ''}."
         ]
         if not is_usable.all():
             notes.append(f"A path diverged by step {moves.step[~is_usable].min():,.0f}.")

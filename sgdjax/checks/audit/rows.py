@@ -95,6 +95,14 @@ def _within_batches(rows: np.ndarray, length: int, claimed: Sampler, level: floa
         )
 
 
+def _evened(rows: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Give row j a stretch of [0, m) of length m·p_j. A uniform point in it is a uniform row."""
+    ends, order = np.empty(len(weights)), np.argsort(weights)
+    ends[order] = np.cumsum(1 / weights[order])
+    points = ends[rows] - np.random.default_rng(0).random(rows.shape) / weights[rows]
+    return np.clip(points.astype(np.int64), 0, len(weights) - 1)
+
+
 def row_findings(
     drawn: Any, redrawn: Any, of_claim: Any, length: int, claimed: Sampler, level: float
 ) -> Iterator[str]:
@@ -106,8 +114,12 @@ def row_findings(
         if not np.array_equal(rows, of_claim):
             yield f"The rows are not those of the claimed {type(claimed).__name__}."
     elif length > 1:
-        uneven = list(_uniformity(rows, length, level))
-        yield from uneven or _independence(rows, length, level)
-        yield from () if uneven else _within_batches(rows, length, claimed, level)
+        weights = claimed.row_weights(length)
+        even = rows if weights is None else _evened(rows, np.asarray(weights, np.float64))
+        uneven = list(_uniformity(even, length, level))
+        if uneven and weights is not None:
+            uneven = ["The rows are not drawn with the claimed probabilities."]
+        yield from uneven or _independence(even, length, level)
+        yield from () if uneven else _within_batches(even, length, claimed, level)
         if rows.shape[1] < length and np.array_equal(rows, redrawn):
             yield "The rows do not depend on the key, so every seed takes the same path."

@@ -16,11 +16,12 @@ from ...base.trees import PyTree, Sealed
 from ...core.loop import State, initial_state, step_on_rows
 from ...methods.base import Method, declared_recursion
 from ...methods.matrix_gain import apply_matrix
+from ...methods.projection import projected
 from ...methods.sgd import SMALLEST_SHRINK
 from ...problems.base import Problem
 from ...sampling import Batch, draw_rows
 
-AUDITED_OPTIONS = ("momentum", "preconditioner")
+AUDITED_OPTIONS = ("momentum", "nesterov", "preconditioner", "projection")
 _PATHS = 2
 _MOST_ENUMERATED = 8192
 _MOST_SAMPLED = 512
@@ -54,7 +55,8 @@ class Moves(NamedTuple):
 def draw_count(problem: Problem, sampler: Any, size: int) -> tuple[int, bool]:
     """How many moves to take from each state, and whether those are all the possible ones."""
     length, fitting = problem.num_examples, _WORKING_FLOATS // size
-    if not sampler.grows and sampler.batch_size == 1 and length <= min(_MOST_ENUMERATED, fitting):
+    is_uniform = problem.has_rows and sampler.row_weights(length) is None
+    if is_uniform and sampler.batch_size == 1 and length <= min(_MOST_ENUMERATED, fitting):
         return length, True
     return int(np.clip(fitting, 32, _MOST_SAMPLED)), False
 
@@ -73,19 +75,28 @@ def _score(values: jax.Array) -> jax.Array:
     return jnp.mean(values) * len(values) ** 0.5 / jnp.std(values, ddof=1)
 
 
-def _claimed_move(
+def _claimed_step(
     problem: Problem, claim: Method, x: PyTree, previous: PyTree, batch: Batch
-) -> Any:
-    """From the update equation, so that the claim's own code is audited too."""
-    recursion, (problem, batch) = declared_recursion(problem, claim), problem.for_step(batch)
-    step_size, gradient = at_step(recursion.step_size, batch.step), problem.batch_gradient(x, batch)
-    if "preconditioner" in recursion.options:
-        gradient = apply_matrix(recursion.options["preconditioner"], gradient)
+) -> tuple[jax.Array, PyTree]:
+    """The move by the update equation, so that the claim's own code is audited too.
+
+    `previous` is what momentum measures from. The second result is its next value.
+    """
+    recursion = declared_recursion(problem, claim)
+    options, step_size = recursion.options, at_step(recursion.step_size, batch.step)
+    if batch.rows is not None:
+        batch = dataclasses.replace(batch, sampler=claim.sampler)
+    problem, batch = problem.for_step(batch)
+    gradient = problem.batch_gradient(x, batch)
+    if "preconditioner" in options:
+        gradient = apply_matrix(options["preconditioner"], gradient)
     moved = trees.add_scaled(x, -step_size, gradient)
-    if "momentum" in recursion.options:
-        momentum = at_step(recursion.options["momentum"], batch.step)
-        moved = trees.add_scaled(moved, momentum, trees.subtract(x, previous))
-    return _flat(problem.prox(moved, step_size)) - _flat(x)
+    latest = moved if "nesterov" in options else x
+    if "momentum" in options:
+        momentum = at_step(options["momentum"], batch.step)
+        moved = trees.add_scaled(moved, momentum, trees.subtract(latest, previous))
+    moved = projected(options.get("projection"), problem.prox(moved, step_size))
+    return _flat(moved) - _flat(x), latest
 
 
 def _descent(
@@ -159,13 +170,13 @@ def _visit(problem: Problem, method: Method, claim: Method, path: _Path, stop: A
         rows = draw_rows(sampler, state.key_bits, state.step, length)
         batch = Batch(state.step, state.key_bits, rows, sampler, length)
         inner, after = problem.for_run(state.context), step_on_rows(problem, method, state, rows)
-        claimed = _claimed_move(inner, claim, state.parameters, now.previous, batch)
+        claimed, latest = _claimed_step(inner, claim, state.parameters, now.previous, batch)
         error = jnp.linalg.norm(_flat(after.parameters) - _flat(state.parameters) - claimed)
         departs = error > _rounding(problem, claim, state, jnp.linalg.norm(claimed))
         return jax.lax.cond(
             departs & ~now.has_departed,
             lambda: _Path(state, now.previous, departs),
-            lambda: _Path(after, state.parameters, now.has_departed),
+            lambda: _Path(after, latest, now.has_departed),
         )
 
     def move(state: State, rows: Any) -> jax.Array:
@@ -192,7 +203,7 @@ def _compare(
 
     def move(state: State, rows: Any) -> jax.Array:
         batch = Batch(state.step, state.key_bits, rows, sampler, problem.num_examples)
-        return _claimed_move(inner, claim, state.parameters, previous, batch)
+        return _claimed_step(inner, claim, state.parameters, previous, batch)[0]
 
     claimed = _over_draws(problem, sampler, state, move)
     eps = float(jnp.finfo(trees.coarsest_dtype(state.parameters)).eps)

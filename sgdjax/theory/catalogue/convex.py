@@ -46,7 +46,7 @@ def gap_from_distance(given: Given) -> Bound:
 @theorem
 def convex_average(given: Given) -> Bound:
     """The mean of X^0..X^k has δ ≤ r_0/(α(k+1)) + 2αcσ*². For convex examples and α ≤ 1/(4L_c)."""
-    given.require_sgd()
+    given.require_sgd("row_weights")
     given.require_average(lambda k: np.ones(len(k)), "the plain mean, Averaged(method)")
     step_size = given.fixed_step
     given.require_cap(*average_cap(given))
@@ -61,7 +61,7 @@ def momentum(given: Given) -> Bound:
 
     For convex examples and η ≤ 1/(4L_c). No bound is offered for a constant momentum.
     """
-    given.require_sgd("momentum")
+    given.require_sgd("momentum", "row_weights")
     given.require_last_iterate()
     pace = 1.5 * given.step_size_at(0)
     require(
@@ -99,7 +99,7 @@ def variance_reduced(given: Given) -> Bound:
     refresh = given.recursion.options.get("variance_reduction", 0)
     require(refresh, "the method is not SAGA or SVRG")
     given.require_last_iterate()
-    given.require_convex()
+    given.require_convex_losses()
     require(given.sampler.batch_size == 1, "this result is for one example a step")
     step_size, convexity = given.fixed_step, given.strong_convexity
     steepest = given.start.constant("max_smoothness")

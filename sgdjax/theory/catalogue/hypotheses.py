@@ -12,7 +12,7 @@ from ..given import Given
 
 
 def plain_sgd(given: Given, *, l1: bool = False) -> None:
-    given.require_sgd(l1=l1)
+    given.require_sgd("row_weights", l1=l1)
     given.require_last_iterate()
 
 

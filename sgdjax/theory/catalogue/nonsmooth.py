@@ -17,7 +17,7 @@ def nonsmooth(given: Given) -> Bound:
 
     For a convex f, smooth or not, whose gradients have E|G|² ≤ B².
     """
-    given.require_sgd()
+    given.require_sgd("row_weights")
     given.require_convex()
 
     def weights(k: np.ndarray) -> np.ndarray:
@@ -44,7 +44,7 @@ def nonsmooth_strongly_convex(given: Given) -> Bound:
 
     That method is `Averaged(SGD(schedules.decreasing(γ, γ)), power=1)`.
     """
-    given.require_sgd()
+    given.require_sgd("row_weights")
     given.require_average(lambda k: k + 1.0, "linear weights, Averaged(method, power=1)")
     first, convexity = harmonic_constants(given)
     require(

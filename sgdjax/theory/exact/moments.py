@@ -31,7 +31,7 @@ MAX_STEPS = 10**8
 # About two seconds of multiplications: what a check may spend without being asked.
 AFFORDABLE_WORK = 4e10
 _STRETCH = 4096
-EXACT_OPTIONS = ("momentum", "preconditioner")
+EXACT_OPTIONS = ("momentum", "nesterov", "preconditioner", "row_weights")
 
 
 class _Operators(NamedTuple):
@@ -44,6 +44,8 @@ class _Settings(NamedTuple):
     step_size: Any
     factor: Any
     momentum: Any
+    # Nesterov's β, in place of the heavy ball's `momentum`.
+    lookahead: Any
     rate: Any
     slot: Any
 
@@ -75,14 +77,18 @@ def _next_moment(using: _Operators, moment: Any, noise: Any, now: _Settings) -> 
     def move(stacked: Any) -> Any:
         current, average = stacked[:width], stacked[-width:]
         moved = current - now.step_size * (drift @ current)
+        before, blocks = stacked[width : 2 * width], [moved]
         if now.momentum is not None:
-            moved += now.momentum * (current - stacked[width : 2 * width])
-        blocks = [moved] if now.momentum is None else [moved, current]
+            blocks = [moved + now.momentum * (current - before), current]
+        if now.lookahead is not None:
+            blocks = [moved + now.lookahead * (moved - before), moved]
         if now.rate is not None:
-            blocks.append(average + now.rate * (moved - average))
+            blocks.append(average + now.rate * (blocks[0] - average))
         return jnp.concatenate(blocks)
 
-    shares = [1.0] + [0.0] * (now.momentum is not None) + [now.rate] * (now.rate is not None)
+    shares = [1.0] + [0.0] * (now.momentum is not None)
+    shares = shares if now.lookahead is None else [1 + now.lookahead, 1.0]
+    shares += [] if now.rate is None else [now.rate * shares[0]]
     loading = now.step_size * jnp.array(shares)
     return move(move(moment).T) + now.factor * jnp.kron(jnp.outer(loading, loading), noise)
 
@@ -160,7 +166,9 @@ def _settings(dynamics: Dynamics, at: np.ndarray, stop: int, traced: bool) -> _S
     if weighting is not None:
         rates = _traced_rates(weighting, stop) if traced else weighting.rates(stop)
     step_sizes, slots = values(dynamics.step_size), np.searchsorted(at, np.arange(stop))
-    return _Settings(step_sizes, dynamics.factors(stop), values(dynamics.momentum), rates, slots)
+    momenta = values(dynamics.momentum)
+    kinds = (None, momenta) if "nesterov" in dynamics.recursion.options else (momenta, None)
+    return _Settings(step_sizes, dynamics.factors(stop), *kinds, rates, slots)
 
 
 def _in_stretches(using: _Operators, moment: Any, records: Any, settings: _Settings) -> Any:
@@ -180,13 +188,14 @@ def _in_stretches(using: _Operators, moment: Any, records: Any, settings: _Setti
 def _expectations(
     problem: Problem, method: Method, x0: PyTree, at: np.ndarray, traced: bool
 ) -> Any:
-    model, stop = exact_model(problem), int(at[-1]) + 1
+    stop = int(at[-1]) + 1
     dynamics = Dynamics(problem, method, stop)
+    model = dynamics.exact_model
     dynamics.require_sgd(*EXACT_OPTIONS)
     require(stop <= MAX_STEPS + 1, f"steps={stop - 1:,} is above the limit of {MAX_STEPS:,}")
     using = _operators(model, dynamics.preconditioner, stop)
     settings = _settings(dynamics, at, stop, traced)
-    copies = 1 + (settings.momentum is not None) + (settings.rate is not None)
+    copies = 1 + (dynamics.momentum is not None) + (settings.rate is not None)
     xp: Any = jnp if traced else np
     start = xp.tile(xp.append(_start(problem, model, x0), 1.0), copies)
     moment, records = xp.outer(start, start), np.zeros((len(at), 3 + len(model.hessian)))
@@ -224,7 +233,7 @@ def exact(
     """What `monte_carlo` estimates, computed in float64 without sampling.
 
     It covers `LeastSquares` with `l2`, an intercept and weights, under `SGD` or `GD` with any
-    schedules, momentum, preconditioner and averaging, and either independent sampler. A step
+    schedules, momentum, preconditioner and averaging, and any independent sampler. A step
     costs O(m·n² + n³), or O(n⁴) if that is less. With x64 on, it can be differentiated in the
     method's settings and in `x0`.
 

@@ -1,0 +1,161 @@
+"""What a sampler draws, and what it declares."""
+
+import abc
+from types import ModuleType
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ..base import hashing
+from ..base.guarantees import HypothesesNotMet, outdated, require
+from ..base.hashing import Bits
+from ..base.settings import Setting, as_schedule, count, describe
+from ..base.trees import Array, Module
+
+MAX_BATCH_SIZE = 2**24
+_DRAWING = ("draw", "row", "rows_in")
+
+
+class Sampler(Module):
+    """Subclass it with a `batch_size` and a `draw` to supply your own order of examples.
+
+    Theorems apply once it also declares `variance_factors`, or `epoch_length` and `is_shuffled`.
+    One that favours some rows must declare `row_weights`, or it minimises another objective.
+    """
+
+    batch_size: eqx.AbstractVar[Any]
+
+    @abc.abstractmethod
+    def draw(self, key: jax.Array, step: jax.Array, num_examples: int) -> jax.Array:
+        """The `batch_size` rows of this step. `key` is the same at every step of a run."""
+
+    @property
+    def grows(self) -> bool:
+        return callable(self.batch_size)
+
+    @property
+    def is_in_range(self) -> bool:
+        """Is it known to draw only rows that exist? Otherwise every step checks them."""
+        return False
+
+    def validate(self, num_examples: int) -> None:
+        """Raise if this sampler cannot draw from that many examples."""
+
+    def sizes(self, steps: int, num_examples: int) -> np.ndarray:
+        """The batch size at steps 0..steps-1."""
+        return np.broadcast_to(np.int64(self.batch_size), (steps,))
+
+    def variance_factors(self, steps: int, num_examples: int) -> np.ndarray | None:
+        """Declares that each step draws afresh and without bias, or is None if it does not.
+
+        The entries are c_k for k < steps: the variance of a batch's mean gradient over that of
+        one example's, such as 1/batch_size.
+        """
+        return None
+
+    def row_weights(self, num_examples: int) -> Array | None:
+        """1/(m·p_j) for each row j that it draws with a probability p_j; None if all are 1.
+
+        Every batch mean weights the rows' losses by these, which removes the bias.
+        """
+        return None
+
+    @property
+    def is_shuffled(self) -> bool:
+        """Declares that each epoch, taken alone, is in a uniformly random order."""
+        return False
+
+    def epoch_length(self, num_examples: int) -> float | None:
+        """The steps in which it visits every example once, if it goes by epochs."""
+        return None
+
+
+def require_shuffled(sampler: Sampler | None, num_examples: int) -> int:
+    """The steps in an epoch of whole batches in a random order."""
+    if sampler is None or not sampler.is_shuffled:
+        raise HypothesesNotMet("the sampler is not an epoch order such as Reshuffle or ShuffleOnce")
+    stale = outdated(sampler, "is_shuffled", _DRAWING)
+    require(not stale, stale)
+    length = sampler.epoch_length(num_examples) or np.nan
+    require(
+        length % 1 == 0,
+        f"batches of {sampler.batch_size} do not divide the {num_examples:,} examples, so one "
+        "spans two epochs; use a batch size that does",
+    )
+    return int(length)
+
+
+def require_independent(sampler: Sampler, num_examples: int) -> None:
+    name = type(sampler).__name__
+    require(
+        sampler.epoch_length(num_examples) is None,
+        f"{name} does not draw each batch afresh, so a step's gradient is biased given the past; "
+        "use WithReplacement or WithoutReplacement",
+    )
+    require(
+        sampler.variance_factors(1, num_examples) is not None,
+        f"{name} does not declare that it draws each batch afresh; give it variance_factors",
+    )
+    stale = outdated(sampler, "variance_factors", _DRAWING)
+    require(not stale, stale)
+
+
+class Elementwise(Sampler):
+    """A sampler whose `row` is plain uint32 arithmetic, which the kernels compile as it stands."""
+
+    fixed_size: int | None = eqx.field(static=True)
+    growth: Any
+
+    def __init__(self, batch_size: Setting = 1):
+        if callable(batch_size):
+            self.fixed_size = None
+            self.growth = as_schedule("batch_size", batch_size)
+        else:
+            self.fixed_size = count("batch_size", batch_size, maximum=MAX_BATCH_SIZE)
+            self.growth = None
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({describe(self.batch_size)})"
+
+    @property
+    def batch_size(self) -> Any:  # type: ignore[override]
+        return self.growth if self.fixed_size is None else self.fixed_size
+
+    @abc.abstractmethod
+    def row(self, key: Bits, step: Any, slot: Any, size: int, xp: ModuleType, repeat: Any) -> Any:
+        """The row, out of `size`, in one slot of one step's batch."""
+
+    @property
+    def is_in_range(self) -> bool:
+        return not outdated(self, "is_in_range", ("draw", "rows_in"))
+
+    def largest_size(self, num_examples: int) -> int:
+        return MAX_BATCH_SIZE
+
+    def rows_in(self, key_bits: jax.Array, step: jax.Array, slots: Any, size: int) -> jax.Array:
+        arguments = (key_bits[0], key_bits[1], step, slots)
+        first, second, step, slots = jnp.broadcast_arrays(
+            *(jnp.asarray(argument).astype(jnp.uint32) for argument in arguments)
+        )
+        rows = self.row((first, second), step, slots, size, jnp, jax.lax.fori_loop)
+        return rows.astype(jnp.int32)
+
+    def draw(self, key: jax.Array, step: jax.Array, num_examples: int) -> jax.Array:
+        slots = jnp.arange(self.batch_size)
+        return self.rows_in(hashing.bits_of_key(key), step, slots, num_examples)
+
+    def size_at(self, step: jax.Array, num_examples: int) -> jax.Array:
+        # Always in float32: rounding up must not depend on the x64 flag.
+        with jax.enable_x64(False):
+            wanted = jnp.ceil(jnp.asarray(self.growth(step.astype(jnp.int32)), jnp.float32))
+            return jnp.clip(wanted, 1, self.largest_size(num_examples)).astype(jnp.int32)
+
+    def sizes(self, steps: int, num_examples: int) -> np.ndarray:
+        if not self.grows:
+            return super().sizes(steps, num_examples)
+        with jax.core.eval_context():
+            sizes = jax.vmap(lambda step: self.size_at(step, num_examples))(jnp.arange(steps))
+        return np.asarray(sizes, np.int64)

@@ -1,0 +1,74 @@
+"""Samplers that visit every example once in each epoch."""
+
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from ..base import hashing
+from ..base.hashing import Bits
+from .base import Elementwise
+
+
+class _ByEpoch(Elementwise):
+    """Batches are consecutive pieces of one endless order, so a batch may span two epochs."""
+
+    def __check_init__(self) -> None:
+        if self.grows:
+            raise ValueError(
+                f"batch_size is a schedule, but {type(self).__name__} needs a fixed one; "
+                "use WithReplacement or WithoutReplacement for a growing batch."
+            )
+
+    def epoch_length(self, num_examples: int) -> float:
+        return num_examples / self.batch_size
+
+    def _locate(self, step: Any, slot: Any, size: int) -> Bits:
+        """divmod(step·batch_size + slot, size), bit by bit so that nothing overflows."""
+        whole, rest = step // size, step % size
+        epoch, offset = whole, rest
+        for bit in f"{self.batch_size:b}"[1:]:
+            epoch, offset = epoch + epoch, offset + offset
+            if bit == "1":
+                epoch, offset = epoch + whole, offset + rest
+            epoch, offset = epoch + offset // size, offset % size
+        offset = offset + slot
+        return epoch + offset // size, offset % size
+
+
+class Reshuffle(_ByEpoch):
+    """Every example once per epoch, in a new random order each epoch."""
+
+    @property
+    def is_shuffled(self) -> bool:
+        return True
+
+    def row(self, key: Bits, step: Any, slot: Any, size: int, xp: ModuleType, repeat: Any) -> Any:
+        epoch, offset = self._locate(step, slot, size)
+        key_bits = hashing.random_bits(key, epoch, hashing.PERMUTATION)
+        return hashing.permuted(key_bits, offset, size, xp, repeat)
+
+
+class ShuffleOnce(_ByEpoch):
+    """One random order for each seed, repeated in every epoch: the first of `Reshuffle`'s.
+
+    Example:
+        >>> SGD(0.1, sampler=ShuffleOnce(batch_size=8))
+        SGD(0.1, sampler=ShuffleOnce(8))
+    """
+
+    @property
+    def is_shuffled(self) -> bool:
+        return True
+
+    def row(self, key: Bits, step: Any, slot: Any, size: int, xp: ModuleType, repeat: Any) -> Any:
+        epoch, offset = self._locate(step, slot, size)
+        key_bits = hashing.random_bits(key, epoch & np.uint32(0), hashing.PERMUTATION)
+        return hashing.permuted(key_bits, offset, size, xp, repeat)
+
+
+class Cyclic(_ByEpoch):
+    """The examples in their stored order, again and again."""
+
+    def row(self, key: Bits, step: Any, slot: Any, size: int, xp: ModuleType, repeat: Any) -> Any:
+        return self._locate(step, slot, size)[1]

@@ -1,0 +1,128 @@
+"""Samplers that draw afresh at every step."""
+
+from types import ModuleType
+from typing import Any
+
+import jax
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ..base import hashing
+from ..base.errors import named
+from ..base.hashing import Bits
+from ..base.precision import to_device
+from ..base.settings import count
+from ..base.trees import Array, read_only
+from .base import MAX_BATCH_SIZE, Elementwise
+
+_COINS = 2**32
+
+
+class WithReplacement(Elementwise):
+    """Independent uniform rows. `batch_size` is a number, or a schedule for a growing batch."""
+
+    def row(self, key: Bits, step: Any, slot: Any, size: int, xp: ModuleType, repeat: Any) -> Any:
+        return hashing.uniform_below(hashing.random_bits(key, step, slot), size, xp)
+
+    def variance_factors(self, steps: int, num_examples: int) -> np.ndarray:
+        return 1 / self.sizes(steps, num_examples)
+
+
+class WithoutReplacement(Elementwise):
+    """A fresh uniform subset at every step. A growing batch stops at the whole data set."""
+
+    def row(self, key: Bits, step: Any, slot: Any, size: int, xp: ModuleType, repeat: Any) -> Any:
+        key_bits = hashing.random_bits(key, step, hashing.PERMUTATION)
+        return hashing.permuted(key_bits, xp.minimum(slot, size - 1), size, xp, repeat)
+
+    def largest_size(self, num_examples: int) -> int:
+        return num_examples
+
+    def validate(self, num_examples: int) -> None:
+        if not self.grows and self.batch_size > num_examples:
+            raise ValueError(
+                f"{named('batch_size', self.batch_size)} is more than the {num_examples} examples; "
+                "lower it, or use WithReplacement."
+            )
+
+    def variance_factors(self, steps: int, num_examples: int) -> np.ndarray:
+        sizes = self.sizes(steps, num_examples)
+        return (num_examples - sizes) / (sizes * max(num_examples - 1, 1))
+
+
+def _checked_shares(probabilities: ArrayLike) -> np.ndarray:
+    shares = np.asarray(probabilities, np.float64)
+    if shares.ndim != 1 or not shares.size:
+        raise ValueError(f"probabilities has shape {shares.shape}; pass one number for each row.")
+    if len(bad := np.flatnonzero(~((shares > 0) & (shares < np.inf)))):
+        raise ValueError(
+            f"probabilities[{bad[0]}] is {shares[bad[0]]:g}, and a row that is never drawn would "
+            "drop out of the objective; make each positive and finite, say by adding a constant."
+        )
+    shares = shares / shares.max()
+    return shares / shares.mean()
+
+
+def _alias_table(masses: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Walker's table: cell j keeps its own row for `masses[j]` coins, and gives the rest away."""
+    left, aliases = masses.tolist(), list(range(len(masses)))
+    light, heavy = (np.flatnonzero(side).tolist() for side in (masses < _COINS, masses > _COINS))
+    while light:
+        taker, giver = light.pop(), heavy[-1]
+        aliases[taker] = giver
+        left[giver] -= _COINS - left[taker]
+        if left[giver] < _COINS:
+            light.append(giver)
+        if left[giver] <= _COINS:
+            heavy.pop()
+    # A full cell is its own alias, so its threshold does not matter.
+    return (np.array(left) % _COINS).astype(np.uint32), np.array(aliases, np.uint32)
+
+
+class Importance(Elementwise):
+    """Independent rows in proportion to `probabilities`, each loss weighted by 1/(m·p_j).
+
+    The weights keep the gradient unbiased; penalties are applied whole. Drawing in proportion to
+    each example's smoothness turns the L_max of the theorems into about its mean.
+
+    Args:
+        probabilities: a positive number for each row; they need not sum to 1.
+        batch_size: the rows in a step, drawn with replacement.
+
+    Example:
+        >>> sampler = Importance(constants(problem).example_smoothness)
+        >>> method = SGD(0.1, sampler=sampler)
+    """
+
+    thresholds: jax.Array
+    aliases: jax.Array
+    weights: Array
+
+    def __init__(self, probabilities: ArrayLike, batch_size: int = 1):
+        super().__init__(count("batch_size", batch_size, maximum=MAX_BATCH_SIZE))
+        # In whole coins, so that the weights are those of the table and not only near them.
+        masses = np.maximum(np.rint(_checked_shares(probabilities) * _COINS).astype(np.int64), 1)
+        masses[masses.argmax()] += len(masses) * _COINS - masses.sum()
+        self.thresholds, self.aliases = map(to_device, _alias_table(masses))
+        self.weights = read_only(_COINS / masses)
+
+    def __repr__(self) -> str:
+        return f"Importance({len(self.weights)} rows, batch_size={self.batch_size})"
+
+    def validate(self, num_examples: int) -> None:
+        if len(self.weights) != num_examples:
+            raise ValueError(
+                f"probabilities has {len(self.weights):,} entries, but the problem has "
+                f"{num_examples:,} examples; pass one for each row."
+            )
+
+    def row(self, key: Bits, step: Any, slot: Any, size: int, xp: ModuleType, repeat: Any) -> Any:
+        cell = hashing.uniform_below(hashing.random_bits(key, step, slot), size, xp)
+        coin = hashing.random_bits(key, step, slot | np.uint32(2**31))[0]
+        return xp.where(coin < xp.take(self.thresholds, cell), cell, xp.take(self.aliases, cell))
+
+    def variance_factors(self, steps: int, num_examples: int) -> np.ndarray:
+        return 1 / self.sizes(steps, num_examples)
+
+    def row_weights(self, num_examples: int) -> Array:
+        return self.weights
