@@ -1,6 +1,6 @@
 """Measure the expectation that SGD theorems speak of, and check it against them."""
 
-from . import bounds, learning, plot, predictions, schedules, transforms
+from . import bounds, learning, noise, plot, predictions, schedules, transforms
 from .base.compilation import require_sound_compiler
 from .base.guarantees import HypothesesNotMet
 from .checks.assertions import assert_matches_exact, assert_within_bounds
@@ -34,6 +34,8 @@ from .problems.learners import (
     Softmax,
     SquaredHinge,
 )
+from .problems.noisy import Noisy
+from .problems.quadratic import Quadratic
 from .sampling import (
     Batch,
     Cyclic,
@@ -84,11 +86,13 @@ __all__ = [
     "Method",
     "Newton",
     "NoOptimum",
+    "Noisy",
     "OnlineKMeans",
     "Optax",
     "Optimum",
     "Perceptron",
     "Problem",
+    "Quadratic",
     "Recursion",
     "Report",
     "Reshuffle",
@@ -124,6 +128,7 @@ __all__ = [
     "load_study",
     "max_stable_step",
     "monte_carlo",
+    "noise",
     "noise_floor",
     "optimum",
     "plot",

@@ -19,6 +19,7 @@ from .theory.catalogue.convex import (
     variance_reduced,
 )
 from .theory.catalogue.nonsmooth import nonsmooth, nonsmooth_strongly_convex
+from .theory.catalogue.shuffling import reshuffling
 from .theory.catalogue.smooth import (
     decreasing_step,
     growing_batch,
@@ -47,6 +48,7 @@ __all__ = [
     "nonsmooth",
     "nonsmooth_strongly_convex",
     "proximal",
+    "reshuffling",
     "strongly_convex",
     "tail_mean",
     "variance_reduced",

@@ -1,6 +1,7 @@
 """The border between JAX's working precision and float64 on the host."""
 
 import contextlib
+import warnings
 import weakref
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, TypeVar
@@ -121,3 +122,53 @@ def float64_on_host() -> Iterator[None]:
     """Run JAX eagerly, on the CPU and in float64, even from inside a caller's trace."""
     with jax.core.eval_context(), jax.enable_x64(True), jax.default_device("cpu"):
         yield
+
+
+def require_real(name: str, x: PyTree) -> None:
+    if any(map(jnp.iscomplexobj, jax.tree.leaves(x))):
+        raise ValueError(
+            f"{name} is complex, but methods descend only on real numbers; train the real and "
+            "imaginary parts as two arrays, and join them inside the loss."
+        )
+
+
+def require_trainable(parameters: PyTree) -> None:
+    """Refuse complex numbers, and warn of floats too short for a gradient step."""
+    require_real("x0", parameters)
+    for dtype in {leaf.dtype for leaf in jax.tree.leaves(parameters)}:
+        if dtype.itemsize < 4:
+            warnings.warn(
+                f"x0 holds {dtype}, which loses every change below "
+                f"{float(jnp.finfo(dtype).eps) / 2:.2%} of a weight, such as a penalty's; keep x "
+                "in float32, and cast it inside the loss.",
+                stacklevel=2,
+            )
+
+
+def _random_draws(jaxpr: jax.extend.core.Jaxpr) -> Iterator[object]:
+    for equation in jaxpr.eqns:
+        if equation.primitive.name == "random_bits":
+            yield equation.params["bit_width"]
+        for inner in jax.extend.core.jaxprs_in_params(equation.params):
+            yield from _random_draws(inner)
+
+
+def survives_float64(owner: object, function: Callable[..., PyTree], *arguments: PyTree) -> bool:
+    """Does a user's function draw the same random numbers when it is traced under x64?
+
+    Call it before any such trace. While a trace lives, JAX reuses its conversion of every NumPy
+    array that the function closes over, whatever the flag. So one in working precision is kept
+    with `owner`, or the user's own float32 code could be handed a float64 array and crash.
+    """
+    if working_dtype() == np.float64:
+        return True
+
+    def traced(*arguments: PyTree) -> jax.extend.core.ClosedJaxpr:
+        return eqx.filter_make_jaxpr(function)(*arguments)[0]
+
+    with jax.core.eval_context():
+        narrow = notes(owner)["trace"] = traced(*arguments)
+    if not (draws := list(_random_draws(narrow.jaxpr))):
+        return True
+    with float64_on_host():
+        return draws == list(_random_draws(traced(*in_float64(arguments)).jaxpr))

@@ -184,9 +184,13 @@ def resolve_metrics(problem: Problem, x0: PyTree | None, metrics: Any) -> Metric
     """`metrics=None` means each of the four pointwise metrics that makes sense for the problem."""
     is_default = metrics is None
     requested = _requested(problem, problem.default_metrics if is_default else metrics)
+    if is_default and not problem.has_exact_value:
+        requested.pop("gap", None)
     minimiser = None
     if any(name in _NEED_OPTIMUM and own is None for name, own in requested.items()):
         try:
+            if "gap" in requested and not problem.has_exact_value:
+                problem.optimum(x0)  # says why there is no f* to subtract
             minimiser = problem.minimiser_for(x0)
         except NoOptimum as error:
             if not is_default:

@@ -13,7 +13,8 @@ from ..base.settings import describe
 from ..base.trees import PyTree, Sealed
 from ..problems.base import Problem
 from ..sampling import Batch, Sampler
-from .base import Method, as_sampler
+from .base import Method, Transformation, as_sampler
+from .projection import Projection, checked_projection, describe_projection, projected
 
 
 def _is_transformation(candidate: Any) -> bool:
@@ -80,23 +81,27 @@ class Optax(Method):
             followed by its keyword settings. A factory's floats can change without recompiling.
         readout: `(optax_state, parameters) -> x`, if the model to report is not the one being
             updated. Schedule-free optimisers get theirs automatically.
+        projection: a function x -> x that ends each step, such as one of `optax.projections`.
     """
 
     optimiser: Any = eqx.field(static=True)
     settings: Sealed | None
     sampler: Sampler
     readout: Callable[[Any, PyTree], PyTree] = eqx.field(static=True)
+    projection: Projection | None = eqx.field(static=True)
 
     def __init__(
         self,
-        optimiser: Any,
+        optimiser: Transformation | Callable[..., Transformation],
         *,
         sampler: Sampler | None = None,
         readout: Callable[[Any, PyTree], PyTree] | None = None,
+        projection: Projection | None = None,
         **settings: Any,
     ):
         self.optimiser = optimiser
         self.sampler = as_sampler(sampler)
+        self.projection = checked_projection(projection)
         self.readout = readout or _schedule_free_readout
         if _is_transformation(optimiser) and not settings:
             self.settings = None
@@ -110,11 +115,12 @@ class Optax(Method):
             )
 
     def __repr__(self) -> str:
+        ending = f"sampler={self.sampler!r}{describe_projection(self.projection)}"
         if self.settings is None:
-            return f"Optax(..., sampler={self.sampler!r})"
+            return f"Optax(..., {ending})"
         shown = "".join(f", {key}={describe(value)}" for key, value in self.settings.open().items())
         name = getattr(self.optimiser, "__name__", "...")
-        return f"Optax({name}{shown}, sampler={self.sampler!r})"
+        return f"Optax({name}{shown}, {ending})"
 
     def _transformation(self) -> Any:
         import optax
@@ -160,7 +166,7 @@ class Optax(Method):
                 f"optimiser returned an update of shape {_shapes(updates)} for x of shape "
                 f"{_shapes(parameters)}; make it return one like the batch's mean gradient."
             )
-        parameters = optax.apply_updates(parameters, updates)
+        parameters = projected(self.projection, optax.apply_updates(parameters, updates))
         # Under x64, float64 settings would promote the state of a float32 model.
         state = trees.cast_like(new_state, state)
         x = trees.cast_like(self.readout(state, parameters), x)

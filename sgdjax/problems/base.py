@@ -273,6 +273,6 @@ def local_model(problem: Problem) -> QuadraticModel:
 def exact_model(problem: Problem) -> QuadraticModel:
     require(
         problem.is_quadratic,
-        f"exact results need LeastSquares without l1, and the problem is {problem!r}",
+        f"exact results need LeastSquares without l1 or a Quadratic, not {problem!r}",
     )
     return local_model(problem)

@@ -10,7 +10,14 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 
 from ..base import hashing, trees
-from ..base.precision import float64_on_host, in_float64, to_host
+from ..base.guarantees import require
+from ..base.precision import (
+    float64_on_host,
+    in_float64,
+    survives_float64,
+    to_host,
+    without_originals,
+)
 from ..base.trees import Array, PyTree
 from ..sampling import Batch, Examples
 from .base import Problem, assembled, linear_model
@@ -27,9 +34,19 @@ class Point(NamedTuple):
     gradient: np.ndarray
 
 
+def _value_at_start(problem: Problem, x0: PyTree | None) -> jax.Array:
+    x, context = problem.begin(x0, jax.random.key(0))
+    return problem.for_run(context).value(x)
+
+
 @contextlib.contextmanager
 def _widened(problem: Problem, x0: PyTree | None) -> Iterator[tuple[Problem, PyTree, object]]:
     """The problem as a run from `x0` sees it, with that run's parameters and context."""
+    require(
+        survives_float64(problem, _value_at_start, without_originals(problem), x0),
+        "the objective draws random numbers that change with the precision; give them "
+        "dtype=jnp.float32, or draw them outside it",
+    )
     with float64_on_host():
         problem = jax.device_put(in_float64(problem))
         x, context = problem.begin(in_float64(x0), jax.random.key(0))

@@ -2,9 +2,10 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ..base.immutable import Immutable
 from ..base.trees import read_only
@@ -99,7 +100,10 @@ class Constants:
         )
 
 
-def as_constants(stated: Constants | Mapping[str, Any] | None) -> Constants:
+ConstantsLike: TypeAlias = Constants | Mapping[str, ArrayLike | None] | None
+
+
+def as_constants(stated: ConstantsLike) -> Constants:
     if isinstance(stated, Constants):
         return stated
     names = [field.name for field in dataclasses.fields(Constants)]
@@ -108,7 +112,7 @@ def as_constants(stated: Constants | Mapping[str, Any] | None) -> Constants:
             f"constants={stated!r} is not understood; pass Constants(...) or a dict with keys "
             f"among {', '.join(names)}."
         )
-    return Constants(**(stated or {}))
+    return Constants(**(stated or {}))  # type: ignore[arg-type]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

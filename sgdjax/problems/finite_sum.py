@@ -3,22 +3,21 @@
 import contextlib
 import dataclasses
 import inspect
-from collections.abc import Callable, Mapping
-from typing import Any, Self
+from collections.abc import Callable
+from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..base import trees
-from ..base.precision import Precise, is_precise, is_traced, notes
+from ..base.precision import Precise, is_precise, is_traced
 from ..base.trees import PyTree, Sealed
 from ..sampling import Examples
-from .base import Frozen, Problem
-from .evaluation import certified, variance_at
-from .facts import Constants, NoOptimum, Optimum, as_constants
+from .evaluation import variance_at
+from .facts import Constants, ConstantsLike, NoOptimum
 from .rows import require_finite
+from .user_problem import UserProblem
 
 # The whole objective is summed in blocks of this many examples, which bounds its memory.
 _BLOCK = 1024
@@ -77,19 +76,7 @@ def _stored(data: PyTree) -> PyTree:
     return jax.tree.map(Precise, data)
 
 
-def as_parameters(x: PyTree) -> PyTree:
-    """Numbers become float arrays, except inside equinox modules, where they are settings."""
-
-    def convert(leaf: Any) -> Any:
-        if isinstance(leaf, eqx.Module) or not eqx.is_array_like(leaf):
-            return leaf
-        leaf = jnp.asarray(leaf)
-        return leaf.astype(leaf.dtype if eqx.is_inexact_array(leaf) else float)
-
-    return jax.tree.map(convert, x, is_leaf=lambda node: isinstance(node, eqx.Module))
-
-
-class FiniteSum(Problem):
+class FiniteSum(UserProblem):
     """The mean of `loss(x, example)` over the examples on axis 0 of `data`, plus penalties.
 
     Args:
@@ -113,9 +100,9 @@ class FiniteSum(Problem):
         loss: Callable[..., Any],
         data: PyTree,
         *,
-        constants: Constants | Mapping[str, Any] | None = None,
+        constants: ConstantsLike = None,
         minimiser: PyTree | None = None,
-        trainable: Any = eqx.is_inexact_array,
+        trainable: PyTree = eqx.is_inexact_array,
         l2: float = 0,
         l1: float = 0,
     ):
@@ -124,10 +111,7 @@ class FiniteSum(Problem):
         self._set_penalties(l2, l1)
         self.loss = loss
         self.stored = _stored(data)
-        self.stated = as_constants(constants)
-        self.minimiser = Sealed(trees.snapshot(minimiser))
-        self.trainable = Sealed(trainable)
-        self.frozen = None
+        self._set_facts(constants, minimiser, trainable)
 
     def __repr__(self) -> str:
         name = getattr(self.loss, "__name__", "loss")
@@ -149,28 +133,8 @@ class FiniteSum(Problem):
     def floats_per_example(self) -> int:
         return sum(leaf.size for leaf in jax.tree.leaves(self.data)) // self.num_examples
 
-    def split(self, x: PyTree) -> tuple[PyTree, PyTree]:
-        """The trainable arrays and the rest. Within a run, x holds the former already."""
-        if self.frozen is not None:
-            return x, self.frozen.open()
-        parameters, frozen = eqx.partition(as_parameters(x), self.trainable.open())
-        parameters, other = eqx.partition(parameters, eqx.is_inexact_array)
-        return parameters, eqx.combine(frozen, other)
-
-    def begin(self, x0: PyTree | None, key: jax.Array) -> tuple[PyTree, Sealed]:
-        known = self.minimiser.open()
-        if x0 is None and known is None:
-            raise ValueError("x0=None, but a FiniteSum does not know the shape of x; pass x0.")
-        parameters, frozen = self.split(known if x0 is None else x0)
-        if not jax.tree.leaves(parameters):
-            raise ValueError("x0 has no trainable float array; check x0 and `trainable`.")
-        return trees.zeros_like(parameters) if x0 is None else parameters, Frozen(frozen)
-
-    def for_run(self, context: Sealed) -> Self:
-        return trees.replaced(self, frozen=context)
-
-    def constants(self) -> Constants:
-        return self.stated
+    # These speak of the objective that this class defines.
+    constants, optimum = UserProblem.constants, UserProblem.optimum
 
     def constants_as_drawn(self, x0: PyTree | None, row_weights: np.ndarray | None) -> Constants:
         known, own, l2 = self.stated, super().constants_as_drawn(x0, row_weights), float(self.l2)
@@ -196,45 +160,10 @@ class FiniteSum(Problem):
             convex_losses=is_convex,
         )
 
-    def optimum(self, x0: PyTree | None) -> Optimum:
-        stated, convexity = self.minimiser.open(), self.stated.strong_convexity or 0.0
-        if stated is None and (not convexity or self.has_l1 or self.needs_key):
-            raise NoOptimum(
-                "the optimum of this FiniteSum cannot be certified; pass minimiser=x_star or, for "
-                "a smooth loss without a key, constants={'strong_convexity': ...}."
-            )
-        if stated is None and x0 is None:
-            raise NoOptimum("a FiniteSum does not know the shape of x; call optimum(problem, x0).")
-        cache, start = notes(self), x0 if stated is None else stated
-        if "optimum" in cache:
-            return cache["optimum"]
-        found = certified(self, start, convexity, search=stated is None)
-        # Frozen arrays are part of the problem, so a result that depends on them is not kept.
-        if not jax.tree.leaves(eqx.filter(self.split(start)[1], eqx.is_array)):
-            cache["optimum"] = found
-        return found
-
-    def trained(self, x: PyTree) -> PyTree:
-        return self.split(x)[0]
-
-    def minimiser_for(self, x0: PyTree | None) -> PyTree:
-        if not is_traced((self, x0)):
-            return super().minimiser_for(x0)
-        if self.minimiser.open() is not None:
-            return self.trained(self.minimiser.open())
-        parameters, frozen = self.split(x0)
-        if is_traced((self, frozen)):
-            raise NoOptimum("the FiniteSum is traced; give it minimiser=x_star.")
-        zeros = jax.tree.map(lambda leaf: np.zeros(leaf.shape), parameters)
-        return super().minimiser_for(eqx.combine(zeros, frozen))
-
     def with_data(self, data: PyTree) -> "FiniteSum":
         """The same loss and penalties on other examples, such as a test set."""
         trainable = self.trainable.open()
         return FiniteSum(self.loss, data, trainable=trainable, l2=self.l2, l1=self.l1)
-
-    def penalised(self, x: PyTree) -> PyTree:
-        return self.trained(x)
 
     def _one_loss(self, x: PyTree, row: jax.Array, key: jax.Array | None) -> jax.Array:
         model = eqx.combine(*self.split(x))
@@ -262,7 +191,3 @@ class FiniteSum(Problem):
         if len(rows) <= 2 * _BLOCK:
             return jnp.mean(jax.vmap(one)(rows))
         return jnp.mean(jax.lax.map(jax.checkpoint(one), rows, batch_size=_BLOCK))
-
-    def loss_gradient_on(self, x: PyTree, examples: Examples | None) -> PyTree:
-        parameters, frozen = self.split(x)
-        return jax.grad(self.for_run(Sealed(frozen)).loss_on)(parameters, examples)

@@ -5,7 +5,7 @@ import jax
 import jax.numpy as jnp
 from numpy.typing import ArrayLike
 
-from ..base.precision import Precise
+from ..base.precision import Precise, require_real
 from ..base.settings import count
 from ..sampling import Examples
 from .base import Problem
@@ -58,6 +58,7 @@ class KMeans(Problem):
         if x0 is None:
             ranks = jax.random.bits(key, (self.num_examples,), jnp.uint32)
             return self.points[jax.lax.top_k(ranks, self.clusters)[1]], None
+        require_real("x0", x0)
         x0 = jnp.asarray(x0, self.points.dtype)
         shape = (self.clusters, self.points.shape[1])
         if x0.shape != shape:

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ..base.guarantees import require
-from ..base.precision import Precise, is_traced, kept, to_host, without_originals
+from ..base.precision import Precise, is_traced, kept, require_real, to_host, without_originals
 from ..base.trees import PyTree, replaced
 from ..sampling import Examples
 from .base import Problem, optimum
@@ -213,6 +213,7 @@ class Linear(Problem):
         return jax.pure_callback(on_the_host, result, fixed, vmap_method="sequential")
 
     def checked(self, x: ArrayLike, name: str = "x") -> jax.Array:
+        require_real(name, x)
         x = jnp.asarray(x, self.dtype)
         if x.shape != self.shape:
             extra = " and an intercept, which comes last" * self.intercept

@@ -147,7 +147,10 @@ def theorem(proof: Callable[[Given], Bound]) -> Theorem:
     name = proof.__name__
 
     def named(given: Given) -> Bound:
-        return dataclasses.replace(proof(given), name=name)
+        bound = proof(given)
+        # A schedule is inspected only up to the horizon, and may do anything later.
+        floor = bound.noise_floor if given.holds_for_ever else None
+        return dataclasses.replace(bound, name=name, noise_floor=floor)
 
     def public(
         problem: Problem,

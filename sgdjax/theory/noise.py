@@ -19,6 +19,12 @@ class Noise(NamedTuple):
     bound: float
     basis: str
     growth: float = 0.0
+    # False if it is known only up to the run's last step.
+    lasts: bool = True
+
+    def limit(self, floor: float | None) -> float | None:
+        """The limit of a bound that rests on this one."""
+        return floor if self.lasts else None
 
 
 def path_variances(given: Given) -> np.ndarray:
@@ -33,7 +39,8 @@ def _largest_path_variance(given: Given) -> Noise:
     # Above the stable step the maximum grows with the horizon, and a floor would mislead.
     model = given.exact_model
     require(is_stable(given.problem, model, given.largest_step, given.largest_factor), "unstable")
-    return Noise(float(path_variances(given).max()), "the largest exact path variance")
+    largest = float(path_variances(given).max())
+    return Noise(largest, "the largest exact path variance", lasts=False)
 
 
 def _relative_growth(given: Given) -> Noise:

@@ -11,6 +11,7 @@ from .convex import (
     variance_reduced,
 )
 from .nonsmooth import nonsmooth, nonsmooth_strongly_convex
+from .shuffling import reshuffling
 from .smooth import (
     decreasing_step,
     growing_batch,
@@ -39,5 +40,6 @@ CATALOGUE: dict[str, Theorem] = {
         nonsmooth_strongly_convex,
         proximal,
         variance_reduced,
+        reshuffling,
     )
 }

@@ -27,7 +27,7 @@ def nonconvex(given: Given) -> Bound:
     def curve(k: np.ndarray) -> np.ndarray:
         return np.where(k > 0, floor + 2 * height / (step_size * k), np.inf)
 
-    return Bound(RUNNING_GRADIENT, curve, floor, noise.basis)
+    return Bound(RUNNING_GRADIENT, curve, noise.limit(floor), noise.basis)
 
 
 @theorem
@@ -37,7 +37,9 @@ def strongly_convex(given: Given) -> Bound:
     gap, noise = given.start.gap, variance_bound(given)
     floor = given.smoothness * step_size * given.largest_factor * noise.bound / (2 * convexity)
     rate = max(1 - step_size * convexity, 0.0)
-    return Bound("gap", lambda k: floor * (1 - rate**k) + gap * rate**k, floor, noise.basis)
+    return Bound(
+        "gap", lambda k: floor * (1 - rate**k) + gap * rate**k, noise.limit(floor), noise.basis
+    )
 
 
 @theorem
@@ -51,7 +53,7 @@ def decreasing_step(given: Given) -> Bound:
     given.require_cap(1 / given.smoothness, "1/L")
     noise, offset = variance_bound(given), 2 * smoothness / convexity
     scale = offset * max(given.largest_factor * noise.bound / convexity, given.start.gap)
-    return Bound("gap", lambda k: scale / (offset + k), 0.0, noise.basis)
+    return Bound("gap", lambda k: scale / (offset + k), noise.limit(0.0), noise.basis)
 
 
 @theorem
@@ -74,7 +76,10 @@ def master_recursion(given: Given) -> Bound:
 
     curve = given.unroll(given.start.gap, rule, by_step=variances is not None)
     return Bound(
-        "gap", curve, steady_limit(given, rule) if variances is None else None, noise.basis
+        "gap",
+        curve,
+        noise.limit(steady_limit(given, rule) if variances is None else None),
+        noise.basis,
     )
 
 

@@ -137,11 +137,11 @@ class Exact(Immutable, Tabular):
         return Table(["step", *names], rows, "Exact expectations")
 
 
-def _start(problem: Any, model: QuadraticModel, x0: PyTree) -> Any:
+def _start(problem: Problem, model: QuadraticModel, x0: PyTree) -> Any:
     require(not is_initialiser(x0), "the start is drawn at random; pass a fixed x0")
     if x0 is None:
         return -model.minimiser
-    problem.checked(checked_start(x0).open(), "x0")
+    problem.begin(checked_start(x0).open(), jax.random.key(0))
     return (jnp.asarray(x0) if is_traced(x0) else to_host(x0)) - model.minimiser
 
 
@@ -167,8 +167,8 @@ def _settings(dynamics: Dynamics, at: np.ndarray, stop: int, traced: bool) -> _S
         rates = _traced_rates(weighting, stop) if traced else weighting.rates(stop)
     step_sizes, slots = values(dynamics.step_size), np.searchsorted(at, np.arange(stop))
     momenta = values(dynamics.momentum)
-    kinds = (None, momenta) if "nesterov" in dynamics.recursion.options else (momenta, None)
-    return _Settings(step_sizes, dynamics.factors(stop), *kinds, rates, slots)
+    heavy, ahead = (None, momenta) if "nesterov" in dynamics.recursion.options else (momenta, None)
+    return _Settings(step_sizes, dynamics.factors(stop), heavy, ahead, rates, slots)
 
 
 def _in_stretches(using: _Operators, moment: Any, records: Any, settings: _Settings) -> Any:
@@ -232,7 +232,8 @@ def exact(
 ) -> Exact:
     """What `monte_carlo` estimates, computed in float64 without sampling.
 
-    It covers `LeastSquares` with `l2`, an intercept and weights, under `SGD` or `GD` with any
+    It covers `Quadratic`, and `LeastSquares` with `l2`, an intercept and weights, under
+    `SGD` or `GD` with any
     schedules, momentum, preconditioner and averaging, and any independent sampler. A step
     costs O(m·n² + n³), or O(n⁴) if that is less. With x64 on, it can be differentiated in the
     method's settings and in `x0`.

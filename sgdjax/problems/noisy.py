@@ -1,0 +1,139 @@
+"""The textbook setting: a known function, whose gradient comes with noise."""
+
+import dataclasses
+from collections.abc import Callable
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ..base import trees
+from ..base.trees import PyTree, Sealed
+from ..sampling import Examples
+from .base import Problem
+from .facts import Constants, ConstantsLike
+from .laws import Law, NoiseLike, as_law
+from .user_problem import UserProblem
+
+
+class WithNoise(Problem):
+    """One draw is ∇f(x) plus an error from `noise`. A value, even a batch's, is f itself."""
+
+    noise: eqx.AbstractVar[Law]
+
+    @property
+    def num_examples(self) -> int:
+        # Samplers need a number, though only the size of their batch is used.
+        return 1
+
+    @property
+    def has_rows(self) -> bool:
+        return False
+
+    @property
+    def needs_key(self) -> bool:
+        return True
+
+    @property
+    def has_exact_value(self) -> bool:
+        return True
+
+    @property
+    def metric_names(self) -> tuple[str, ...]:
+        return ()
+
+    def _weighted(self, value: jax.Array, examples: Examples | None) -> jax.Array:
+        return value if examples is None else trees.scale(jnp.sum(_shares(examples)), value)
+
+    def _drawn(self, x: PyTree, gradient: PyTree, examples: Examples | None) -> PyTree:
+        if examples is None:
+            return gradient
+        shares = _shares(examples)
+        errors = self.noise.total(examples.key, x, shares)
+        return trees.add_scaled(errors, jnp.sum(shares), gradient)
+
+    def _with_noise(self, known: Constants, size: int | None) -> Constants:
+        """What follows for the draws f(x) + error·x, whose errors do not depend on x."""
+        variance = self.noise.variance
+        if variance is None:
+            return known
+        total = None if size is None else size * variance
+        return Constants(
+            max_smoothness=known.smoothness,
+            variance_bound=total,
+            variance_at_optimum=known.variance_bound if total is None else total,
+            convex=bool(known.strong_convexity) or None,
+        ).overridden(known)
+
+    def constants(self) -> Constants:
+        known = self.constants_as_drawn(None, None)
+        if known.variance_bound == np.inf:
+            return dataclasses.replace(known, variance_bound=None, variance_at_optimum=None)
+        return known
+
+
+def _shares(examples: Examples) -> jax.Array:
+    return jnp.broadcast_to(jnp.asarray(examples.shares, float), examples.rows.shape)
+
+
+class Noisy(WithNoise, UserProblem):
+    """A function with no data: one draw is its gradient plus noise, and a batch averages draws.
+
+    Metrics use the function itself.
+
+    Args:
+        function: f, from any pytree x to a scalar.
+        noise: a number, for Gaussian noise of that deviation in each coordinate; a law from
+            `sgdjax.noise`; or your own `(key, x) -> error`. A built-in law brings its M. For your
+            own, state `variance_bound`, which also vouches that the error has mean zero.
+        constants: a `Constants`, or a dict of its fields, taken on trust.
+        minimiser: x*, if you know it. With a stated strong convexity it is found for you.
+
+    Example:
+        >>> bumpy = lambda x: jnp.sum(x**2 + 3 * jnp.sin(x) ** 2)
+        >>> problem = Noisy(bumpy, 0.5, constants={"smoothness": 8}, minimiser=np.zeros(4))
+        >>> bounds.nonconvex(problem, SGD(1 / 8), np.ones(4)).noise_floor
+        1.0
+    """
+
+    function: Callable[[PyTree], jax.Array] = eqx.field(static=True)
+    noise: Law
+    stated: Constants = eqx.field(static=True)
+    minimiser: Sealed
+    trainable: Sealed
+    frozen: Sealed | None
+
+    def __init__(
+        self,
+        function: Callable[[PyTree], jax.Array],
+        noise: NoiseLike,
+        *,
+        constants: ConstantsLike = None,
+        minimiser: PyTree | None = None,
+    ):
+        if not callable(function):
+            raise TypeError(f"function={function!r} is not a function; pass f(x).")
+        self._set_penalties(0, 0)
+        self.function, self.noise = function, as_law(noise)
+        self._set_facts(constants, minimiser, eqx.is_inexact_array)
+
+    def __repr__(self) -> str:
+        return f"Noisy({getattr(self.function, '__name__', 'function')}, {self.noise!r})"
+
+    def loss_on(self, x: PyTree, examples: Examples | None) -> jax.Array:
+        value = self.function(eqx.combine(*self.split(x)))
+        if jnp.shape(value) != ():
+            raise ValueError(f"function returned shape {jnp.shape(value)}; return a scalar.")
+        return self._weighted(jnp.asarray(value), examples)
+
+    def loss_gradient_on(self, x: PyTree, examples: Examples | None) -> PyTree:
+        return self._drawn(self.trained(x), super().loss_gradient_on(x, None), examples)
+
+    constants = WithNoise.constants
+    optimum = UserProblem.optimum
+
+    def constants_as_drawn(self, x0: PyTree | None, row_weights: np.ndarray | None) -> Constants:
+        x = self.minimiser.open() if x0 is None else x0
+        sizes = [leaf.size for leaf in jax.tree.leaves(self.trained(x))]
+        return self._with_noise(self.stated, sum(sizes) if sizes else None)

@@ -1,0 +1,181 @@
+"""A quadratic plus noise, of which everything is known."""
+
+import functools
+from collections.abc import Callable
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ..base.guarantees import HypothesesNotMet, require
+from ..base.precision import Precise, is_traced, kept, require_real, to_host
+from ..base.trees import Array, PyTree, read_only
+from ..sampling import Examples
+from .facts import Constants, Optimum
+from .host import DENSE_WIDTH
+from .laws import Law, NoiseLike, as_law
+from .noisy import WithNoise
+from .quadratic_model import QuadraticModel
+from .rows import as_numbers
+
+
+class _Constant(eqx.Module):
+    covariance: np.ndarray
+
+    def __call__(self, moment: Array) -> Array:
+        return self.covariance
+
+
+class _AdditiveModel(QuadraticModel):
+    def __init__(self, hessian: np.ndarray, minimiser: np.ndarray, variance: float):
+        self.hessian = np.diag(hessian) if hessian.ndim == 1 else hessian
+        self.minimiser, self.minimum, self.variance = minimiser, 0.0, variance
+
+    @functools.cached_property
+    def noise_at_optimum(self) -> np.ndarray:
+        return self.variance * np.eye(len(self.hessian))
+
+    def noise(self, second_moment: np.ndarray) -> np.ndarray:
+        return np.zeros_like(second_moment)
+
+    @property
+    def variance_terms(self) -> tuple[np.ndarray, np.ndarray, float]:
+        size = len(self.hessian)
+        return np.zeros((size, size)), np.zeros(size), size * self.variance
+
+    def covariance_map(self, uses: int) -> Callable[[Array], Array]:
+        return _Constant(np.pad(self.noise_at_optimum, (0, 1)))
+
+
+def _curvatures(hessian: np.ndarray) -> tuple[float, float]:
+    """Bounds from below and above on the eigenvalues."""
+    if hessian.ndim == 2 and np.count_nonzero(hessian) > np.count_nonzero(np.diag(hessian)):
+        values = np.linalg.eigvalsh(hessian)
+        error = 2 * len(values) * np.finfo(float).eps * np.abs(values).max()
+        return values[0] - error, values[-1] + error
+    diagonal = hessian if hessian.ndim == 1 else np.diag(hessian)
+    return diagonal.min(), diagonal.max()
+
+
+def _checked_hessian(hessian: ArrayLike) -> Array:
+    matrix = as_numbers("hessian", hessian)
+    if matrix.ndim not in (1, 2) or matrix.shape[0] != matrix.shape[-1] or not matrix.size:
+        raise ValueError(f"hessian has shape {matrix.shape}; pass a square matrix or its diagonal.")
+    if is_traced(matrix):
+        return (matrix + matrix.T) / 2
+    # What its own arithmetic may have cost a matrix that is symmetric and semidefinite.
+    rounding = 8 * len(matrix) * np.finfo(matrix.dtype).eps * np.abs(matrix).max()
+    if (skew := np.abs(matrix - matrix.T).max()) > 1e3 * rounding:
+        raise ValueError(f"hessian differs from its transpose by {skew:.3g}; make it symmetric.")
+    matrix = (matrix.astype(np.float64) + matrix.T) / 2
+    if (least := _curvatures(matrix)[0]) < -rounding * (matrix.ndim == 2):
+        raise ValueError(
+            f"hessian has the eigenvalue {least:.3g}, so there is no minimum; make it positive "
+            "semidefinite, or use Noisy."
+        )
+    return matrix
+
+
+class Quadratic(WithNoise):
+    """f(x) = (x - x*)'H(x - x*)/2, where one draw is its gradient plus noise.
+
+    Every constant follows from H and a built-in law, and `exact` covers it. `x0=None` means
+    zeros, which is the default minimiser too.
+
+    Args:
+        hessian: H, a positive semidefinite matrix or its diagonal.
+        noise: as for `Noisy`.
+        minimiser: x*; zeros by default.
+
+    Example:
+        >>> problem = Quadratic(np.ones(10), 1.0)
+        >>> noise_floor(problem, SGD(1.0)), bounds.strongly_convex(problem, SGD(1.0)).noise_floor
+        (5.0, 5.0)
+    """
+
+    hessian: Precise
+    minimiser: Precise
+    noise: Law
+
+    def __init__(self, hessian: ArrayLike, noise: NoiseLike, *, minimiser: ArrayLike | None = None):
+        self._set_penalties(0, 0)
+        self.hessian, self.noise = Precise(_checked_hessian(hessian)), as_law(noise)
+        centre = np.zeros(self.shape) if minimiser is None else as_numbers("minimiser", minimiser)
+        self._checked(centre, "minimiser")
+        self.minimiser = Precise(centre)
+
+    def __repr__(self) -> str:
+        return f"Quadratic({self.shape[0]} dimensions, {self.noise!r})"
+
+    @property
+    def shape(self) -> tuple[int]:
+        """The shape of x."""
+        return (len(self.hessian.rounded),)
+
+    @property
+    def floats_per_example(self) -> int:
+        return self.shape[0]
+
+    def _checked(self, x: ArrayLike, name: str = "x") -> jax.Array:
+        require_real(name, x)
+        x = jnp.asarray(x, jax.dtypes.canonicalize_dtype(self.hessian.rounded.dtype))
+        if x.shape != self.shape:
+            raise ValueError(
+                f"{name} has shape {x.shape}; pass shape {self.shape}, as hessian has."
+            )
+        return x
+
+    def begin(self, x0: ArrayLike | None, key: jax.Array) -> tuple[jax.Array, None]:
+        return self._checked(np.zeros(self.shape) if x0 is None else x0, "x0"), None
+
+    def _error_and_gradient(self, x: ArrayLike) -> tuple[jax.Array, jax.Array]:
+        hessian, error = self.hessian.rounded, self._checked(x) - self.minimiser.rounded
+        if hessian.ndim == 1:
+            return error, hessian * error
+        return error, jnp.matmul(hessian, error, precision="highest")
+
+    def loss_on(self, x: ArrayLike, examples: Examples | None) -> jax.Array:
+        error, gradient = self._error_and_gradient(x)
+        return self._weighted(jnp.maximum(jnp.sum(error * gradient) / 2, 0), examples)
+
+    def loss_gradient_on(self, x: ArrayLike, examples: Examples | None) -> jax.Array:
+        return self._drawn(self._checked(x), self._error_and_gradient(x)[1], examples)
+
+    constants = WithNoise.constants
+
+    def constants_as_drawn(self, x0: PyTree | None, row_weights: np.ndarray | None) -> Constants:
+        if is_traced(self):
+            raise TypeError("problem is traced; call constants outside jit, vmap and grad.")
+        least, largest = kept(self, "curvatures", lambda: _curvatures(to_host(self.hessian)))
+        known = Constants(
+            smoothness=largest,
+            strong_convexity=max(least, 0),
+            lower_bound=0.0,
+            convex=None if self.noise.variance is None else True,
+        )
+        return self._with_noise(known, self.shape[0])
+
+    def optimum(self, x0: PyTree | None) -> Optimum:
+        return Optimum(read_only(to_host(self.minimiser)), 0.0, 0.0)
+
+    def minimiser_for(self, x0: PyTree | None) -> PyTree:
+        return self.minimiser.rounded if is_traced(self) else super().minimiser_for(None)
+
+    @property
+    def is_quadratic(self) -> bool:
+        return True
+
+    def quadratic_model(self) -> QuadraticModel:
+        variance = self.noise.variance
+        if variance is None:
+            raise HypothesesNotMet("the covariance of your own noise is not known")
+        require(variance < np.inf, "the gradient noise has an infinite variance")
+        require(
+            self.shape[0] <= DENSE_WIDTH,
+            f"x has {self.shape[0]:,} entries, and second moments are formed for up to "
+            f"{DENSE_WIDTH:,}; use monte_carlo",
+        )
+        parts = (to_host(self.hessian), to_host(self.minimiser), variance)
+        return kept(self, "quadratic", lambda: _AdditiveModel(*parts))
