@@ -1,8 +1,8 @@
 """What a run records, and at which steps."""
 
 import dataclasses
-from types import ModuleType
 from collections.abc import Callable, Mapping
+from types import ModuleType
 from typing import Any, NoReturn
 
 import equinox as eqx
@@ -189,7 +189,9 @@ def resolve_metrics(problem: Problem, x0: PyTree | None, metrics: Any) -> Metric
     minimiser = None
     if any(name in _NEED_OPTIMUM and own is None for name, own in requested.items()):
         try:
-            if "gap" in requested and not problem.has_exact_value:
+            if not problem.has_exact_value and any(
+                requested.get(name, 1) is None for name in ("gap", TAIL_GAP)
+            ):
                 problem.optimum(x0)  # says why there is no f* to subtract
             minimiser = problem.minimiser_for(x0)
         except NoOptimum as error:

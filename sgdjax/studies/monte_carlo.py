@@ -12,8 +12,8 @@ from ..base.precision import is_traced, is_tracing
 from ..base.settings import count
 from ..base.trees import PyTree, snapshot
 from ..core.arguments import MethodLike, MetricsLike, Steps
-from ..core.metrics import Metrics, checked_steps, resolve_metrics
 from ..core.loop import Result, checked_method, checked_start, epoch_length, example_start, run
+from ..core.metrics import Metrics, checked_steps, resolve_metrics
 from ..engines.base import Engine, Job
 from ..engines.devices import BY_SEED, Devices, Processes, checked_devices, over_seeds, seed_mesh
 from ..engines.driver import Driver, require_backend
