@@ -10,6 +10,7 @@ from .checks.estimates import estimate_constants
 from .checks.slack import slack
 from .checks.verdicts import Report, Verdict
 from .core.loop import Result, State, init, run, step
+from .core.metrics import StateMetric
 from .data import Dataset, load_data
 from .methods.averaged import Averaged
 from .methods.base import Method
@@ -104,6 +105,7 @@ __all__ = [
     "SplitLasso",
     "SquaredHinge",
     "State",
+    "StateMetric",
     "Study",
     "Sweep",
     "Verdict",

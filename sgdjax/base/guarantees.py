@@ -12,9 +12,9 @@ def require(condition: object, reason: str) -> None:
         raise HypothesesNotMet(reason)
 
 
-def outdated(thing: object, declaration: str, behaviour: Iterable[str]) -> str:
+def outdated(subclass: type, declaration: str, behaviour: Iterable[str]) -> str:
     """Why an inherited declaration does not count, if a subclass changed what it spoke of."""
-    for kind in type(thing).__mro__:
+    for kind in subclass.__mro__:
         if declaration in vars(kind):
             break
         for name in behaviour:

@@ -1,5 +1,6 @@
 """Checking the numbers and schedules that users pass, and storing them as pytrees."""
 
+import contextlib
 import numbers
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -10,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .errors import named
-from .precision import float64_on_host, is_traced
+from .precision import float64_on_host, is_traced, is_tracing, survives_float64
 from .programs import Programs
 from .trees import Sealed, read_only
 
@@ -59,9 +60,12 @@ class UserSchedule(eqx.Module):
     """Holds a plain function, such as an optax schedule, out of `jit`'s sight."""
 
     function: Schedule = eqx.field(static=True)
+    # Set if it draws random numbers that a float64 table of it would draw otherwise.
+    stays_in_float32: bool = eqx.field(static=True, default=False)
 
     def __call__(self, step: Any) -> Any:
-        return self.function(step)
+        with jax.enable_x64(False) if self.stays_in_float32 else contextlib.nullcontext():
+            return self.function(step)
 
 
 def as_schedule(name: str, function: Any) -> Any:
@@ -74,7 +78,10 @@ def as_schedule(name: str, function: Any) -> Any:
             f"{name}={function!r} cannot be traced ({type(error).__name__}); write it with "
             "jax.numpy, and jnp.where in place of `if`."
         ) from None
-    return UserSchedule(function)
+    schedule = UserSchedule(function)
+    if is_tracing() or survives_float64(schedule, schedule.__call__, np.int32(0)):
+        return schedule
+    return UserSchedule(function, stays_in_float32=True)
 
 
 def number_or_schedule(name: str, value: Setting, *, below: float = np.inf) -> Setting:

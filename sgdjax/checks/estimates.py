@@ -73,7 +73,7 @@ def _measure(problem: Problem, x: PyTree, key: jax.Array) -> jax.Array:
 
     start = jax.random.normal(key, flat.shape, flat.dtype)
     curvature = jnp.linalg.norm(jax.lax.fori_loop(0, _POWER_STEPS, sharpen, start))
-    length = problem.num_examples
+    length = problem.num_examples if problem.has_rows else _MOST_ROWS
     rows = (
         jnp.arange(length)
         if length <= _MOST_ROWS

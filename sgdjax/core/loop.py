@@ -14,7 +14,7 @@ from ..base.programs import Programs
 from ..base.trees import PyTree, Sealed
 from ..methods.base import Method
 from ..methods.optax_method import as_method
-from ..problems.base import Problem, assembled, require_problem
+from ..problems.base import Problem, require_problem
 from ..sampling import Batch, draw_rows, require_rows_in_range
 from .arguments import MethodLike, MetricsLike, Steps
 from .metrics import (
@@ -24,20 +24,7 @@ from .metrics import (
     probe_step,
     resolve_metrics,
 )
-
-
-class State(eqx.Module):
-    """Where a run stands: `.x`, after `.step` steps."""
-
-    step: jax.Array
-    key_bits: jax.Array
-    parameters: PyTree
-    memory: Any
-    context: Any
-
-    @property
-    def x(self) -> PyTree:
-        return assembled(self.parameters, self.context)
+from .state import State
 
 
 def lookup(values: dict[str, Any], name: str) -> Any:
@@ -158,7 +145,9 @@ def _run(
 
     def measure(state: State, probe: PyTree) -> dict[str, jax.Array]:
         probed = metrics.only(metrics.probed)(problem, probe, state.context)
-        return pointwise(problem, state.parameters, state.context) | probed
+        return (
+            pointwise(problem, state.parameters, state.context) | metrics.of_state(state) | probed
+        )
 
     def record(state: State, probe: PyTree, slot: jax.Array, values: Any) -> tuple[Any, Any]:
         def write(values: Any) -> tuple[Any, Any]:
@@ -200,8 +189,9 @@ def run(
         at: the steps to record; by default 0 and about 50 log-spaced ones, the last included.
             Under an epoch order, those after the first epoch are epoch ends.
         metrics: names among "objective", "gap", "grad_norm_sq", "distance_sq",
-            "mean_grad_norm_sq", "tail_gap", "risk" and "error", and your own functions of x, alone
-            or as `{name: function}`. By default, those of the first four that the problem has.
+            "mean_grad_norm_sq", "tail_gap", "risk" and "error", and your own functions of x or
+            `StateMetric`s, alone or as `{name: function}`. By default, those
+            of the first four that the problem has.
     """
     method = checked_method(problem, method)
     steps, at = checked_steps(steps, at, epoch_length(problem, method))

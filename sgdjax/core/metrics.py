@@ -9,6 +9,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from ..base import hashing, trees
 from ..base.precision import is_traced
@@ -16,6 +17,7 @@ from ..base.settings import count
 from ..base.trees import PyTree, Sealed
 from ..problems.base import Problem, assembled
 from ..problems.facts import NoOptimum
+from .state import State
 
 # Means over earlier steps, each estimated without bias from one random step an interval:
 # |∇f|² over all of them, and the gap over their second half.
@@ -114,6 +116,36 @@ class HostMetric:
         raise TypeError("this metric runs on the host; record it with monte_carlo, outside jit.")
 
 
+class StateMetric(eqx.Module):
+    """A metric of the whole `State`: `.x`, `.step` and the method's `.memory`.
+
+    It records what a function of x cannot, such as a step size that the method chose, an
+    accumulator or a Lyapunov function. A study with one takes the general path.
+
+    Args:
+        function: from a `State` to a number or an array.
+
+    Example:
+        >>> weighted = StateMetric(lambda state: state.step * problem.value(state.x))
+        >>> run(problem, SGD(0.1), key=key, steps=10, metrics={"weighted": weighted})["weighted"][0]
+        Array(0., dtype=float32)
+    """
+
+    function: Callable[[State], ArrayLike]
+
+    def __check_init__(self) -> None:
+        if not callable(self.function):
+            raise TypeError(f"function={self.function!r} is not one; pass lambda state: ...")
+
+    def __call__(self, state: State) -> jax.Array:
+        value = self.function(state)
+        if not jax.tree_util.all_leaves([value]):
+            raise ValueError(
+                f"a StateMetric returned {jax.tree.structure(value)}; return one array from it."
+            )
+        return jnp.asarray(value)
+
+
 class Metrics(eqx.Module):
     names: tuple[str, ...] = eqx.field(static=True)
     functions: Sealed
@@ -134,7 +166,21 @@ class Metrics(eqx.Module):
 
     @property
     def pointwise(self) -> tuple[str, ...]:
-        return tuple(name for name in self.names if name not in self.probed)
+        """The names that are measured from x at the recorded steps."""
+        return tuple(name for name in self.names if name not in (*self.probed, *self.stateful))
+
+    @property
+    def stateful(self) -> tuple[str, ...]:
+        own = self.functions.open()
+        return tuple(name for name in self.names if isinstance(own.get(name), StateMetric))
+
+    def of_state(self, state: State) -> dict[str, jax.Array]:
+        return {name: self.functions.open()[name](state) for name in self.stateful}
+
+    def own(self, problem: Problem, state: State) -> dict[str, jax.Array]:
+        """The user's own metrics."""
+        of_x = self.only(name for name in self.pointwise if name in self.functions.open())
+        return of_x(problem, state.parameters, state.context) | self.of_state(state)
 
     def __call__(self, problem: Problem, parameters: PyTree, context: Any) -> dict[str, jax.Array]:
         problem, own = problem.for_run(context), self.functions.open()
@@ -164,7 +210,8 @@ def _requested(problem: Problem, metrics: Any) -> dict[str, Callable[..., Any] |
         if isinstance(entry, str) and entry in known:
             found[entry] = None
             continue
-        named = entry if isinstance(entry, Mapping) else {getattr(entry, "__name__", ""): entry}
+        inner = entry.function if isinstance(entry, StateMetric) else entry
+        named = entry if isinstance(entry, Mapping) else {getattr(inner, "__name__", ""): entry}
         for name, function in named.items():
             if not callable(function):
                 raise ValueError(

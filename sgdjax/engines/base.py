@@ -70,6 +70,7 @@ class Job:
     seeds: int
     processes: Processes = dataclasses.field(default_factory=Processes)
     with_probes: bool = False
+    with_states: bool = False
 
     @property
     def own_seeds(self) -> np.ndarray:
@@ -91,8 +92,7 @@ class Job:
         own = metrics.only(
             name for name in functions if not isinstance(functions[name], HostMetric)
         )
-        arguments = (own, self.problem, state.parameters, state.context)
-        shapes = jax.eval_shape(Metrics.__call__, *arguments) if own.names else {}
+        shapes = jax.eval_shape(Metrics.own, own, self.problem, state) if own.names else {}
         return [shapes[name].size if name in shapes else 1 for name in metrics.names]
 
     def require_room(self, held: int, kept: int) -> None:
@@ -129,6 +129,10 @@ class Engine(abc.ABC):
     @abc.abstractmethod
     def pieces(self, *, probes: bool = False) -> list[Piece]:
         """The iterates, or the probes, in equal chunks; the last may end in padding."""
+
+    def states(self) -> list[State]:
+        """The whole states, in the chunks of `pieces`. A kernel keeps them in a form of its own."""
+        raise NotImplementedError
 
     @abc.abstractmethod
     def snapshot(self) -> list[np.ndarray]:

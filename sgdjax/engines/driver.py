@@ -31,6 +31,8 @@ def require_backend(backend: str) -> None:
 def _start_engine(job: Job, backend: str, kept: int) -> Engine:
     if backend != "general":
         try:
+            if job.with_states:
+                raise NoKernel("a StateMetric reads the method's memory")
             kernel = pick_kernel(
                 job.problem, job.method, job.processes.own_devices, insist=backend == "fused"
             )

@@ -138,6 +138,9 @@ class GeneralEngine(Engine):
             (probe if probes else state.parameters, state.context) for state, probe in self.chunks
         ]
 
+    def states(self) -> list[State]:
+        return [state for state, _ in self.chunks]
+
     def snapshot(self) -> list[np.ndarray]:
         parts = [(state.parameters, state.memory, probe) for state, probe in self.chunks]
         return jax.tree.leaves(self.joined(jax.tree.map(plain, parts)))

@@ -11,12 +11,13 @@ from ..base.precision import float64_on_host, in_float64
 from ..base.programs import Programs
 from ..base.trees import PyTree
 from ..core.metrics import BUILT_IN, RUNNING_GRADIENT, TAIL_GAP, HostMetric, Metrics
+from ..core.state import State
 from ..kernels.choice import has_compiled_loss
 from ..problems.base import Problem, linear_model
 from ..problems.host import DENSE_WIDTH, HostLinear
 from ..problems.linear import Linear
 from ..problems.solver import linear_optimum
-from .base import Engine, Piece
+from .base import SEED_AXES, Engine, Piece
 from .devices import BY_SEED, SHARED, over_seeds
 
 _WORKING_BYTES = 2**27
@@ -84,6 +85,11 @@ def _measure_piece(mesh: Mesh | None, *arguments: Any) -> Any:
     return over_seeds(_measure_seeds, mesh, (SHARED, SHARED, BY_SEED, BY_SEED), BY_SEED)(*arguments)
 
 
+@Programs
+def _measure_states(metrics: Metrics, states: State) -> dict[str, jax.Array]:
+    return jax.vmap(metrics.of_state, (SEED_AXES,))(states)
+
+
 def _measure(engine: Engine, metrics: Metrics, piece: Piece, step: int) -> dict[str, Any]:
     problem, own = engine.job.problem, metrics.functions.open()
     found = {
@@ -117,6 +123,8 @@ def record(metrics: Metrics, engine: Engine, step: int) -> tuple[Any, np.ndarray
     """Every metric for every seed, and which seeds' iterates are finite."""
     pieces, pointwise = engine.pieces(), metrics.only(metrics.pointwise)
     found = engine.joined([_measure(engine, pointwise, piece, step) for piece in pieces])
+    if metrics.stateful:
+        found |= engine.joined([_measure_states(metrics, state) for state in engine.states()])
     if metrics.probed:
         probes, probed = engine.pieces(probes=step > 0), metrics.only(metrics.probed)
         found |= engine.joined([_measure(engine, probed, piece, step) for piece in probes])

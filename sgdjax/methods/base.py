@@ -68,7 +68,7 @@ def declared_recursion(problem: Problem, method: Method) -> Recursion:
             f"the method is {type(method).__name__}, not SGD or another that declares its "
             "recursion; if it is an SGD, pass claim=SGD(...)"
         )
-    stale = outdated(method, "recursion", ("init", "update"))
+    stale = outdated(type(method), "recursion", ("init", "update"))
     require(not stale, stale)
     return recursion
 

@@ -1,8 +1,10 @@
 """What every problem offers to methods and to the loop."""
 
 import abc
+import functools
 import inspect
-from typing import Any
+from collections.abc import Hashable
+from typing import Any, cast
 
 import equinox as eqx
 import jax
@@ -107,6 +109,8 @@ class Problem(Module):
 
     def minimiser_for(self, x0: PyTree | None) -> PyTree:
         """x* as the arrays that methods move. Overridden where it can be had under a trace."""
+        if is_traced((self, x0)):
+            raise NoOptimum(f"{type(self).__name__} has no optimum under jit, vmap or grad.")
         found = optimum(self, x0)
         if not found.is_certified:
             raise NoOptimum(f"the optimum of {self!r} could not be certified; set l2 > 0.")
@@ -214,12 +218,17 @@ def require_problem(problem: Any) -> None:
         )
 
 
-def _changed(problem: Problem, declaration: str) -> str:
-    if inspect.getattr_static(problem, declaration) is vars(Problem)[declaration]:
+@functools.lru_cache(256)
+def _change_in(kind: type, declaration: str) -> str:
+    if inspect.getattr_static(kind, declaration) is vars(Problem)[declaration]:
         return ""
     objective = ("loss_on", "loss_gradient_on", "slopes", "risk", "value", "gradient", "excess")
     drawing = ("batch_gradient", "batch_loss_gradient", "for_step")
-    return outdated(problem, declaration, (*objective, *drawing, "penalty", "penalised", "prox"))
+    return outdated(kind, declaration, (*objective, *drawing, "penalty", "penalised", "prox"))
+
+
+def _changed(problem: Problem, declaration: str) -> str:
+    return _change_in(cast(Hashable, type(problem)), declaration)
 
 
 def constants(problem: Problem) -> Constants:
@@ -239,7 +248,7 @@ def constants_as_drawn(
     if _changed(problem, "constants"):
         return Constants()
     # A subclass that declares constants of its own has not said how a run changes them.
-    is_own = outdated(problem, "constants_as_drawn", ["constants"])
+    is_own = outdated(type(problem), "constants_as_drawn", ["constants"])
     return (Problem if is_own else type(problem)).constants_as_drawn(problem, x0, row_weights)
 
 

@@ -10,7 +10,15 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ..base.guarantees import require
-from ..base.precision import Precise, is_traced, kept, require_real, to_host, without_originals
+from ..base.precision import (
+    Precise,
+    is_traced,
+    kept,
+    notes,
+    require_real,
+    to_host,
+    without_originals,
+)
 from ..base.trees import PyTree, replaced
 from ..sampling import Examples
 from .base import Problem, optimum
@@ -155,7 +163,7 @@ class Linear(Problem):
         return (4 * self.num_examples + stored) * int(np.prod(self.shape[1:]))
 
     def linear_model(self) -> HostLinear:
-        if is_traced(self):
+        if "host" not in notes(self) and is_traced(self):
             raise TypeError("problem is traced; call constants outside jit, vmap and grad.")
         weights = self.stored_weights or np.ones(self.num_examples)
         return kept(

@@ -13,6 +13,8 @@ import numpy as np
 
 
 def soft_threshold(xp: ModuleType, values: Any, amount: Any) -> Any:
+    # A schedule may dip below zero, where no proximal map exists.
+    amount = xp.maximum(amount, 0.0)
     return values - xp.minimum(xp.maximum(values, -amount), amount)
 
 

@@ -17,15 +17,19 @@ from .evaluation import certified
 from .facts import Constants, ConstantsLike, NoOptimum, Optimum, as_constants
 
 
+def _is_float(leaf: object) -> bool:
+    return isinstance(leaf, float | complex) or eqx.is_inexact_array(leaf)
+
+
 def _as_parameters(x: PyTree) -> PyTree:
     """Python numbers become float arrays, except inside equinox modules, where they are settings.
 
     Arrays of integers are indices or counts, unless x holds no float: then they are the start.
     """
-    has_floats = any(map(eqx.is_inexact_array_like, jax.tree.leaves(x)))
+    has_floats = any(map(_is_float, jax.tree.leaves(x)))
 
     def convert(leaf: object) -> object:
-        if eqx.is_inexact_array_like(leaf):
+        if _is_float(leaf):
             array = jnp.asarray(leaf)
             return array.astype(array.dtype)  # no longer weakly typed
         is_whole = eqx.is_array(leaf) and jnp.issubdtype(jnp.result_type(leaf), jnp.integer)

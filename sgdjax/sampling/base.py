@@ -77,7 +77,7 @@ def require_shuffled(sampler: Sampler | None, num_examples: int) -> int:
     """The steps in an epoch of whole batches in a random order."""
     if sampler is None or not sampler.is_shuffled:
         raise HypothesesNotMet("the sampler is not an epoch order such as Reshuffle or ShuffleOnce")
-    stale = outdated(sampler, "is_shuffled", _DRAWING)
+    stale = outdated(type(sampler), "is_shuffled", _DRAWING)
     require(not stale, stale)
     length = sampler.epoch_length(num_examples) or np.nan
     require(
@@ -99,7 +99,7 @@ def require_independent(sampler: Sampler, num_examples: int) -> None:
         sampler.variance_factors(1, num_examples) is not None,
         f"{name} does not declare that it draws each batch afresh; give it variance_factors",
     )
-    stale = outdated(sampler, "variance_factors", _DRAWING)
+    stale = outdated(type(sampler), "variance_factors", _DRAWING)
     require(not stale, stale)
 
 
@@ -130,7 +130,7 @@ class Elementwise(Sampler):
 
     @property
     def is_in_range(self) -> bool:
-        return not outdated(self, "is_in_range", ("draw", "rows_in"))
+        return not outdated(type(self), "is_in_range", ("draw", "rows_in"))
 
     def largest_size(self, num_examples: int) -> int:
         return MAX_BATCH_SIZE

@@ -95,7 +95,7 @@ def metrics_fingerprint(problem: Problem, method: Method, x0: Any, metrics: Metr
     """A hash of the user's own metrics, and of the arrays that they hold or close over."""
     own = Metrics(tuple(metrics.functions.open()), metrics.functions, None)
     state = state_outline(problem, method, x0)
-    program = _program(Metrics.__call__, own, problem, state.parameters, state.context)
+    program = _program(Metrics.own, own, problem, state)
     return _digest([program, *jax.tree.leaves(own)])
 
 

@@ -142,7 +142,9 @@ def monte_carlo(
     kept = None if checkpoint is None else Checkpoint(checkpoint, setup, chosen, metrics is None)
     chosen = kept.metrics if kept else chosen
     recorded = _recorded_bytes(job, job.metric_sizes(chosen), len(at), checkpoint is not None)
-    job = dataclasses.replace(job, with_probes=bool(chosen.probed))
+    job = dataclasses.replace(
+        job, with_probes=bool(chosen.probed), with_states=bool(chosen.stateful)
+    )
     driver = Driver(job, kept.backend(backend) if kept else backend, recorded)
     engine = driver.engine
     records, reached = kept.resume(engine, at, is_default_at) if kept else (Records(seeds, at), 0)

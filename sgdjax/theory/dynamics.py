@@ -93,7 +93,7 @@ class Dynamics:
             require_independent(self.sampler, self.problem.num_examples)
 
     def factors(self, stop: int, start: int = 0) -> np.ndarray:
-        """The batch's variance over one example's, at steps start..stop-1."""
+        """The batch's variance over one example's at steps start..stop-1; NaN if undeclared."""
         sampler, size, known = self.sampler, self.problem.num_examples, stop if self.grows else 1
         if sampler is None:
             return np.zeros(stop - start)
@@ -102,6 +102,7 @@ class Dynamics:
         found = (
             sampler.variance_factors(known, size) if has_rows else 1 / sampler.sizes(known, size)
         )
+        found = np.full(known, np.nan) if found is None else found
         return found[start:] if self.grows else np.full(stop - start, found[0])
 
     def stretches(self, stop: int | None = None) -> Iterator[Stretch]:

@@ -1,5 +1,6 @@
 """A problem's constants and its start, as theorems need them."""
 
+import collections
 import contextlib
 import dataclasses
 import functools
@@ -19,7 +20,11 @@ from ..problems.base import constants as constants_of
 from ..problems.evaluation import Point, lowest_example, point_at
 from ..problems.facts import NoOptimum, Optimum, as_constants
 
-INFINITE_VARIANCE = "the gradient noise has an infinite variance"
+_IF_INFINITE = collections.defaultdict(
+    lambda: "the gradient noise has an infinite variance",
+    smoothness="the loss is not smooth",
+    max_smoothness="no constant bounds the smoothness of every example",
+)
 _OF_ONE_DRAW = (
     "max_smoothness",
     "variance_bound",
@@ -60,8 +65,8 @@ class Start:
         if value is None and name == "smoothness":
             value = self.known.max_smoothness
         require(value is not None, f"{name} is unknown; state it with constants={{'{name}': ...}}")
-        is_of_noise = name.startswith("variance")
-        require(np.isfinite(value), INFINITE_VARIANCE if is_of_noise else "the loss is not smooth")
+        is_smooth = np.isfinite(self.known.smoothness or 0)
+        require(np.isfinite(value), _IF_INFINITE[name if is_smooth else "smoothness"])
         return float(value)
 
     @functools.cached_property

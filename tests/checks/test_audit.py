@@ -163,10 +163,11 @@ def test_the_assertion_works_eagerly_and_under_chexify():
         checked(0.4, KEY)
 
 
-def test_a_population_is_refused():
+def test_a_population_is_audited_on_fresh_draws():
     population = sj.learning.GaussianLeastSquares(np.ones(2))
-    with pytest.raises(TypeError, match="sample"):
-        sj.audit(population, PLAIN, claim=sj.SGD(STEP), key=KEY)
+    for times, is_right in ((1, True), (1.2, False)):
+        found = sj.audit(population, sj.SGD(times * STEP), claim=sj.SGD(STEP), key=KEY, steps=20)
+        assert found.ok == is_right
 
 
 def test_a_step_lost_in_rounding_is_not_passed():

@@ -19,7 +19,7 @@ from tests.theory_references import (
 
 STEPS = 60
 ONE = np.ones(1)
-CLASSICAL = [name for name in CATALOGUE if name not in ("band", "tail_mean")]
+CLASSICAL = [name for name in CATALOGUE if name not in ("reshuffling", "band", "tail_mean")]
 
 
 def applying(problem, method, x0, **options):
@@ -95,7 +95,7 @@ def test_each_replacement_for_the_variance_bound_holds_along_the_path():
         found = sj.exact(problem, method, x0, steps=STEPS, at=range(STEPS + 1))
         for replacement in noise._REPLACEMENTS:
             with contextlib.suppress(sj.HypothesesNotMet):
-                bound, basis, growth = replacement(Given(Start(problem, x0), method, STEPS + 1))
+                bound, basis, growth, _ = replacement(Given(Start(problem, x0), method, STEPS + 1))
                 allowed = bound + growth * found.mean("grad_norm_sq")
                 assert np.all(found.mean("variance") <= allowed * (1 + 1e-9))
                 used.add(basis)
@@ -330,3 +330,28 @@ class TestErrata:
     def test_a_variance_bound_need_not_exist(self):
         with pytest.raises(sj.HypothesesNotMet, match="no bound M"):
             bounds.strongly_convex(least_squares([2, 0, 0, 0], [0] * 4), sj.SGD(1.0), ONE, steps=20)
+
+
+def test_a_floor_is_stated_only_where_it_is_the_limit_of_the_bound():
+    # The variance along two steps, and the first thousand step sizes, say nothing of later ones.
+    rows = least_squares([[1.0], [2.0]], [1.0, 0.0])
+    assert (
+        bounds.strongly_convex(rows, sj.SGD(0.4), np.array([-1 / 3]), steps=2).noise_floor is None
+    )
+    problem = sj.Logistic([[1.0], [2.0]], [1, 0], l2=0.1)
+    jumps = sj.SGD(optax.piecewise_constant_schedule(1e-4, {5000: 1e4}))
+    assert bounds.strongly_convex(problem, jumps).noise_floor is None
+    steady = bounds.strongly_convex(problem, sj.SGD(0.5))
+    assert steady.noise_floor == pytest.approx(steady(10**6))
+
+
+def test_variance_reduction_needs_losses_that_are_convex_without_the_penalty():
+    def problem(bend, **stated):
+        known = dict(smoothness=1, max_smoothness=1, strong_convexity=1, convex=True) | stated
+        loss = lambda x, point: ((x - point) ** 2 - bend * x**2) / 2  # noqa: E731
+        return sj.FiniteSum(loss, np.array([1.0, -1]), l2=bend, minimiser=0.0, constants=known)
+
+    with pytest.raises(sj.HypothesesNotMet, match="convex_losses"):
+        bounds.variance_reduced(problem(50), sj.SAGA(1 / 6), 1.0)
+    for covered in (problem(0), problem(0.5, convex_losses=True)):
+        assert bounds.variance_reduced(covered, sj.SAGA(1 / 6), 1.0)(100) < 1e-6

@@ -23,7 +23,7 @@ _OUT_OF_WORK = "the rows, until its budget of work ran out"
 
 class Run:
     def __init__(self, given: Given):
-        given.require_sgd()
+        given.require_sgd("row_weights")
         given.require_last_iterate()
         host, self.given = linear_model(given.problem), given
         require(host is not None, "this result reads the rows of a linear learner")
@@ -35,7 +35,11 @@ class Run:
             compact, self.kept = host, slice(None)
         self.x0, self.table = (
             x0[self.kept],
-            Table(compact, 1.0, constants(given.problem).smoothness),
+            Table(
+                compact,
+                1.0 if given.row_weights is None else given.row_weights,
+                constants(given.problem).smoothness,
+            ),
         )
         self.path_fits = len(given._at) * x0.size <= MOST_PATH
 
