@@ -71,6 +71,7 @@ class Job:
     processes: Processes = dataclasses.field(default_factory=Processes)
     with_probes: bool = False
     with_states: bool = False
+    shares_cores: bool = False  # with other jobs that run side by side
 
     @property
     def own_seeds(self) -> np.ndarray:

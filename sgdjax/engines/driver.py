@@ -11,7 +11,7 @@ from ..core.metrics import probe_step
 from ..kernels.choice import pick_kernel
 from ..kernels.refusal import NoKernel
 from .base import Engine, Job
-from .fused import FusedEngine
+from .fused import FusedEngine, advance_engines
 from .general import GeneralEngine
 from .memory import bytes_of
 
@@ -57,10 +57,11 @@ class Driver:
         """Refuses a job that does not fit beside the `kept` bytes of each seed's records."""
         self.job, self.engine, self.length = job, _start_engine(job, backend, kept), 1
         self.seconds = max(_SLICE_SECONDS, _TURN_SECONDS * self.engine.turns)
+        self.engines = [self.engine]  # to which the engines of other methods may be added
 
     def _advance(self, start: int, stop: int, probes: np.ndarray) -> None:
         began = time.monotonic()
-        self.engine.advance(start, stop, probes)
+        advance_engines(self.engines, start, stop, probes)
         used = self.job.processes.largest((time.monotonic() - began) / self.seconds)
         fitting = (stop - start) / max(used, 1e-6)
         if stop - start == self.length or fitting > self.length:

@@ -14,6 +14,7 @@ from .base import Engine, Job, Piece, chunked
 
 _PIECE_BYTES = 2**25
 _PIECE_SEEDS = 4096
+_FULL_GROUP = 8
 
 
 @jax.jit
@@ -34,7 +35,9 @@ def _starts(job: Job, size: int) -> tuple[np.ndarray, np.ndarray]:
     return np.broadcast_to(x0, (len(seeds), *x0.shape)), np.concatenate(keys)[: len(seeds)]
 
 
-def advance_team(engines: Sequence[Engine], start: int, stop: int, probe_steps: np.ndarray) -> None:
+def advance_engines(
+    engines: Sequence[Engine], start: int, stop: int, probe_steps: np.ndarray
+) -> None:
     """Advance the engines of several jobs on the same seeds. CPU kernels share their calls."""
     kernels = []
     for engine in engines:
@@ -54,7 +57,9 @@ class FusedEngine(Engine):
         pieces = -(-len(seeds) // min(max(_PIECE_BYTES // job.state_bytes, 1), _PIECE_SEEDS))
         self.size = -(-len(seeds) // pieces)
         x0, self.key_bits = _starts(job, self.size)
-        cores = [core_count()] * is_on_host(kernel)
+        # Alone, few seeds are spread over all cores. Beside others they rather fill their vectors.
+        most = -(-len(seeds) // _FULL_GROUP) if job.shares_cores else core_count()
+        cores = [min(most, core_count())] * is_on_host(kernel)
         self.kernel = kernel(job.problem, job.method, x0, self.key_bits, *cores)
 
     def advance(self, start: int, stop: int, probe_steps: np.ndarray) -> None:

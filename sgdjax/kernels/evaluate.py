@@ -21,7 +21,7 @@ from .recipe import LossCode, loss_numbers, power_of_two_above
 
 # A block of rows stays in the cache for all seeds. Summing by blocks also keeps the last digits.
 _BLOCK = 64
-_TEAM_BYTES = 2**20
+_PASS_BYTES = 2**20
 _SPARSE_BELOW = 0.2
 
 
@@ -114,17 +114,17 @@ class _Writer:
 def _kernel(
     code: LossCode, classes: int, tile: _Tile, stored: np.dtype, with_gradient: bool
 ) -> Kernel:
-    def write_team(program: Program, team: Value) -> None:
+    def write_pass(program: Program, index: Value) -> None:
         loss = LossWriter(program, code.read(program.loss_numbers, np.float64), classes)
-        first, last = ((team + end) * program.vectors // program.teams for end in range(2))
+        first, last = ((index + end) * program.vectors // program.passes for end in range(2))
         with program.loop(0, program.length, _BLOCK) as block, program.loop(first, last) as vector:
             _Writer(program, vector, tile, loss).write(block, with_gradient)
 
     floats = ("targets", "shares", "loss_numbers", "x", "gradients", "losses")
     arguments: dict[str, Any] = dict.fromkeys(floats, np.float64) | {"values": stored}
     arguments |= dict.fromkeys(("starts", "columns"), np.uint32)
-    arguments |= dict.fromkeys(("length", "width", "vectors", "teams"), int)
-    return Kernel(arguments, write_team)
+    arguments |= dict.fromkeys(("length", "width", "vectors", "passes"), int)
+    return Kernel(arguments, write_pass)
 
 
 def _data_arguments(problem: Linear) -> dict[str, np.ndarray]:
@@ -164,11 +164,11 @@ def losses_and_gradients(
     interleaved, gradients = (aligned_zeros(shape, np.float64) for _ in range(2))
     interleaved[:] = np.resize(x, (items, lanes, width, classes)).swapaxes(1, 3)
     losses = np.zeros(items * lanes)
-    # A team of vectors makes one pass over the data, and is small enough to stay in the cache.
-    fitting = max(_TEAM_BYTES // (16 * classes * width * lanes), 1)
-    teams = min(-(-items // (fitting * core_count())) * core_count(), items)
+    # Several vectors share one pass over the data, if they are few enough to stay in the cache.
+    fitting = max(_PASS_BYTES // (16 * classes * width * lanes), 1)
+    passes = min(-(-items // (fitting * core_count())) * core_count(), items)
     _kernel(LossCode.of(problem.loss), classes, tile, data["values"].dtype, with_gradient)(
-        teams,
+        passes,
         seeds * classes * (data["values"].size + 64 * problem.num_examples),
         x=interleaved,
         gradients=gradients,
@@ -176,7 +176,7 @@ def losses_and_gradients(
         length=problem.num_examples,
         width=width,
         vectors=items,
-        teams=teams,
+        passes=passes,
         **data,
     )
     return losses[:seeds], gradients.swapaxes(1, 3).reshape(-1, *x.shape[1:])[:seeds]

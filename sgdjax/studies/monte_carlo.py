@@ -1,7 +1,7 @@
 """`monte_carlo`: the host driver that runs many seeds and records them."""
 
 import dataclasses
-import functools
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +13,8 @@ from ..base.settings import count
 from ..base.trees import PyTree, snapshot
 from ..core.arguments import MethodLike, MetricsLike, Steps
 from ..core.loop import Result, checked_method, checked_start, epoch_length, example_start, run
-from ..core.metrics import Metrics, checked_steps, resolve_metrics
-from ..engines.base import Engine, Job
+from ..core.metrics import checked_steps, resolve_metrics
+from ..engines.base import Job
 from ..engines.devices import BY_SEED, Devices, Processes, checked_devices, over_seeds, seed_mesh
 from ..engines.driver import Driver, require_backend
 from ..engines.recording import is_finite, record
@@ -70,14 +70,56 @@ def _traced_study(
     )
 
 
-def _study_so_far(
-    setup: Setup, job: Job, engine: Engine, metrics: Metrics, records: Records, step: int
-) -> Study:
-    parameters, frozen = engine.outcome()
-    key_bits = engine.joined([engine.key_bits])
-    values, diverged_at, at = records.outcome(metrics, key_bits, is_finite(np, parameters), step)
-    recorded = tuple(at.tolist())
-    return Study(values, parameters, frozen, diverged_at, job.key, recorded, engine.name, setup)
+class _Running:
+    """A study under way."""
+
+    def __init__(
+        self,
+        setup: Setup,
+        job: Job,
+        metrics: MetricsLike,
+        at: np.ndarray,
+        is_default_at: bool,
+        backend: str,
+        checkpoint: PathLike | None,
+    ):
+        # The optimum can take long, so what is plainly too large is refused before it is sought.
+        job.require_room(job.state_bytes, 8 * len(at))
+        chosen = resolve_metrics(job.problem, example_start(setup.x0), metrics)
+        kept = (
+            None if checkpoint is None else Checkpoint(checkpoint, setup, chosen, metrics is None)
+        )
+        chosen = kept.metrics if kept else chosen
+        recorded = _recorded_bytes(job, job.metric_sizes(chosen), len(at), checkpoint is not None)
+        job = dataclasses.replace(
+            job, with_probes=bool(chosen.probed), with_states=bool(chosen.stateful)
+        )
+        self.driver = Driver(job, kept.backend(backend) if kept else backend, recorded)
+        self.setup, self.metrics, self.kept, self.engine = setup, chosen, kept, self.driver.engine
+        self.records, self.reached = (
+            kept.resume(self.engine, at, is_default_at) if kept else (Records(job.seeds, at), 0)
+        )
+
+    def _so_far(self, step: int) -> Study:
+        engine = self.engine
+        parameters, frozen = engine.outcome()
+        key_bits, finite = engine.joined([engine.key_bits]), is_finite(np, parameters)
+        values, diverged_at, at = self.records.outcome(self.metrics, key_bits, finite, step)
+        key, recorded = engine.job.key, tuple(at.tolist())
+        return Study(
+            values, parameters, frozen, diverged_at, key, recorded, engine.name, self.setup
+        )
+
+    def visit(self, step: int) -> None:
+        records, kept = self.records, self.kept
+        if records.filled < len(records.at) and step == records.at[records.filled]:
+            records.add(*record(self.metrics, self.engine, step))
+        if kept and (step == self.setup.steps or kept.is_due):
+            kept.write(self._so_far(step), records, step)
+
+    def finish(self) -> Study:
+        self.records.close()
+        return dataclasses.replace(self._so_far(self.setup.steps), resumed_from=self.reached)
 
 
 def monte_carlo(
@@ -112,47 +154,65 @@ def monte_carlo(
             other settings, or a damaged one, is refused and left as it is.
         progress: show a progress bar once the study has taken a few seconds.
     """
-    method = checked_method(problem, method)
+    options = (key, steps, at, metrics, seeds, backend, devices, progress, checkpoint)
+    return studies_side_by_side(problem, [method], x0, *options, shares_cores=False)[0]
+
+
+def studies_side_by_side(
+    problem: Problem,
+    methods: Sequence[MethodLike],
+    x0: PyTree | None,
+    key: jax.Array,
+    steps: int,
+    at: Steps | None,
+    metrics: MetricsLike,
+    seeds: int,
+    backend: str,
+    devices: Devices,
+    progress: bool,
+    checkpoint: PathLike | None = None,
+    shares_cores: bool = True,
+) -> list[Study]:
+    """`monte_carlo` for methods that record at the same steps. CPU kernels share their calls."""
+    checked = [checked_method(problem, method) for method in methods]
     is_default_at = at is None
-    steps, at = checked_steps(steps, at, epoch_length(problem, method))
-    require_rows_in_range(method.sampler, problem.num_examples)
+    steps, at = checked_steps(steps, at, epoch_length(problem, checked[0]))
+    for method in checked:
+        require_rows_in_range(method.sampler, problem.num_examples)
     seeds = count("seeds", seeds, maximum=MAX_SEEDS)
     require_backend(backend)
     key_bits, devices = hashing.bits_of_key(key), checked_devices(devices)
     # The study keeps these, and the caller may go on to change them.
     x0, key = snapshot((x0, key))
-    setup = Setup(problem, method, x0, steps, progress=progress)
+    setups = [Setup(problem, method, x0, steps, progress=progress) for method in checked]
     if is_tracing():
         if backend == "fused":
             raise ValueError("backend='fused' cannot run under jit, vmap or grad; use 'auto'.")
         if checkpoint is not None:
             raise ValueError("checkpoint cannot be written under jit, vmap or grad; leave it out.")
-        return _traced_study(setup, key, seeds, at, metrics, devices)
+        return [_traced_study(setup, key, seeds, at, metrics, devices) for setup in setups]
 
     processes = Processes.of(devices)
-    setup = dataclasses.replace(setup, is_writer=processes.is_writer)
     asked = [*np.asarray(key_bits), steps, seeds, len(at), at.sum(), checkpoint is None]
     processes.require_same(
         "key, steps, at, seeds or checkpoint", asked, "make the same call in each"
     )
-    job = Job(problem, method, checked_start(x0), key, seeds, processes)
-    # The optimum can take long, so what is plainly too large is refused before it is sought.
-    job.require_room(job.state_bytes, 8 * len(at))
-    chosen = resolve_metrics(problem, example_start(x0), metrics)
-    kept = None if checkpoint is None else Checkpoint(checkpoint, setup, chosen, metrics is None)
-    chosen = kept.metrics if kept else chosen
-    recorded = _recorded_bytes(job, job.metric_sizes(chosen), len(at), checkpoint is not None)
-    job = dataclasses.replace(
-        job, with_probes=bool(chosen.probed), with_states=bool(chosen.stateful)
-    )
-    driver = Driver(job, kept.backend(backend) if kept else backend, recorded)
-    engine = driver.engine
-    records, reached = kept.resume(engine, at, is_default_at) if kept else (Records(seeds, at), 0)
-    so_far = functools.partial(_study_so_far, setup, job, engine, chosen)
-    for step in driver.pauses([*records.at.tolist(), steps], reached, progress):
-        if records.filled < len(records.at) and step == records.at[records.filled]:
-            records.add(*record(chosen, engine, step))
-        if kept and (step == steps or kept.is_due):
-            kept.write(so_far(records, step), records, step)
-    records.close()
-    return dataclasses.replace(so_far(records, steps), resumed_from=reached)
+    runs = []
+    for setup in setups:
+        job = Job(
+            problem,
+            setup.method,
+            checked_start(x0),
+            key,
+            seeds,
+            processes,
+            shares_cores=shares_cores,
+        )
+        own = dataclasses.replace(setup, is_writer=processes.is_writer)
+        runs.append(_Running(own, job, metrics, at, is_default_at, backend, checkpoint))
+    first = runs[0]
+    first.driver.engines = [each.engine for each in runs]
+    for step in first.driver.pauses([*first.records.at.tolist(), steps], first.reached, progress):
+        for each in runs:
+            each.visit(step)
+    return [each.finish() for each in runs]

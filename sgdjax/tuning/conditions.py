@@ -17,9 +17,10 @@ from ..engines.base import Job
 from ..engines.memory import bytes_of, require_memory
 from ..methods.base import Method
 from ..problems.base import Problem
-from ..studies.monte_carlo import MAX_SEEDS, monte_carlo
+from ..studies.monte_carlo import MAX_SEEDS, studies_side_by_side
 from ..studies.study import Study
 from .budget import Budget
+from .side_by_side import runs_together
 
 _QUIET_SECONDS = 2.0
 LAST = slice(-1, None)
@@ -73,15 +74,16 @@ class Conditions:
         self._require_memory(methods, plans[0], metrics)
         quiet = {"delay": _QUIET_SECONDS, "leave": False, "disable": not self.options["progress"]}
         with tqdm(desc=label, total=len(methods), unit="study", **quiet) as bar:
-            for method, plan in zip(methods, plans, strict=True):
-                options: dict[str, Any] = plan | self.options | {"metrics": metrics}
-                studies.append(monte_carlo(self.problem, method, self.x0, **options))
+            for indices in runs_together(self.problem, methods, plans, self.options):
+                options: dict[str, Any] = plans[indices[0]] | self.options | {"metrics": metrics}
+                chosen = [methods[index] for index in indices]
+                studies += studies_side_by_side(self.problem, chosen, self.x0, **options)
                 if studies[0].values[metric].ndim != 2:
                     raise ValueError(
                         f"metrics starts with {metric!r}, which is an array, but the first entry "
                         "ranks the methods; put a single number first."
                     )
-                bar.update()
+                bar.update(len(indices))
         return metric, studies
 
 
