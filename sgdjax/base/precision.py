@@ -120,7 +120,15 @@ def without_originals(tree: PyTree) -> PyTree:
 @contextlib.contextmanager
 def float64_on_host() -> Iterator[None]:
     """Run JAX eagerly, on the CPU and in float64, even from inside a caller's trace."""
-    with jax.core.eval_context(), jax.enable_x64(True), jax.default_device("cpu"):
+    try:
+        host = jax.local_devices(backend="cpu")[0]
+    except RuntimeError as error:
+        platforms = jax.config.jax_platforms  # type: ignore[attr-defined]
+        raise RuntimeError(
+            "sgdjax computes optima, constants and schedules in float64 on the CPU, but "
+            f"JAX_PLATFORMS={platforms} leaves that out; set JAX_PLATFORMS={platforms},cpu."
+        ) from error
+    with jax.core.eval_context(), jax.enable_x64(True), jax.default_device(host):
         yield
 
 

@@ -20,7 +20,8 @@ from ..sampling import draw_rows
 from .base import SEED_AXES, Engine, Job, Piece, chunked, plain, restored
 from .devices import BY_SEED, SHARED, over_seeds, placed, seed_mesh
 
-_ROWS_AT_A_TIME = 64
+# A block of steps draws at most this many rows: for a seed on a CPU, and in all on an accelerator.
+_BLOCK_STEPS, _CPU_ROWS, _ACCELERATOR_ROWS = 64, 64, 2**24
 _CACHE_BYTES = 2**23
 _CHUNK_BYTES = 2**28
 # How a chunk, which is a state and its probe, lies on a mesh.
@@ -28,12 +29,19 @@ _LAYOUT: Any = (State(SHARED, BY_SEED, BY_SEED, BY_SEED, BY_SEED), BY_SEED)  # t
 
 
 def advance_seeds(
-    problem: Problem, method: Method, state: State, probe: PyTree, probe_steps: Any, stop: Any
+    on_cpu: bool,
+    problem: Problem,
+    method: Method,
+    state: State,
+    probe: PyTree,
+    probe_steps: Any,
+    stop: Any,
 ) -> tuple[State, PyTree]:
     """Step until `stop`. Rows are drawn for many steps at once, which XLA vectorises well."""
     sampler = method.sampler
     size = 1 if sampler is None or sampler.grows else sampler.batch_size
-    block = max(_ROWS_AT_A_TIME // size, 1)
+    fitting = _CPU_ROWS if on_cpu else _ACCELERATOR_ROWS // len(probe_steps)
+    block = min(max(fitting // size, 1), _BLOCK_STEPS)
     step_all = jax.vmap(step_on_rows, (None, None, SEED_AXES, 0), SEED_AXES)
 
     def run_block(carry: tuple[State, PyTree]) -> tuple[State, PyTree]:
@@ -52,14 +60,22 @@ def advance_seeds(
                 probe = jax.vmap(trees.select)(probe_steps == state.step, state.parameters, probe)
             return step_all(problem, method, state, None if rows is None else rows[index]), probe
 
-        return jax.lax.fori_loop(jnp.int32(0), jnp.minimum(block, stop - first), run_step, carry)
+        def run_steps(count: Any) -> tuple[State, PyTree]:
+            return jax.lax.fori_loop(np.int32(0), count, run_step, carry)
+
+        left = stop - first
+        if on_cpu:
+            return run_steps(jnp.minimum(block, left))
+        # A GPU waits for the host at every turn of a loop whose length it cannot foresee.
+        whole = np.int32(block)
+        return jax.lax.cond(left < whole, lambda: run_steps(left), lambda: run_steps(whole))
 
     return jax.lax.while_loop(lambda carry: carry[0].step < stop, run_block, (state, probe))
 
 
-def _advance(mesh: Mesh | None, *arguments: Any) -> tuple[State, PyTree]:
+def _advance(mesh: Mesh | None, on_cpu: bool, *arguments: Any) -> tuple[State, PyTree]:
     inputs = (SHARED, SHARED, *_LAYOUT, BY_SEED, SHARED)
-    return over_seeds(advance_seeds, mesh, inputs, _LAYOUT)(*arguments)
+    return over_seeds(functools.partial(advance_seeds, on_cpu), mesh, inputs, _LAYOUT)(*arguments)
 
 
 @functools.cache
@@ -70,7 +86,7 @@ def _tuned_advance(cores_are_busy: bool) -> Any:
     """
     skipped = ["tree_reduction_rewriter"] + ["cpu-parallel-task-assigner"] * cores_are_busy
     options = {"xla_cpu_prefer_vector_width": 512, "xla_disable_hlo_passes": ",".join(skipped)}
-    return Programs(_advance, static_argnums=0, compiler_options=options)
+    return Programs(_advance, static_argnums=(0, 1), compiler_options=options)
 
 
 def _chunk_size(job: Job, seeds: int, on_cpu: bool, workers: int) -> int:
@@ -86,6 +102,9 @@ def _chunk_size(job: Job, seeds: int, on_cpu: bool, workers: int) -> int:
         # Large chunks share XLA's overhead for each operation, but should stay in the cache.
         size = min(max(_CACHE_BYTES // per_seed, 16), 256, max(_CHUNK_BYTES // per_seed, 1))
     chunks = -(-seeds // (size * workers)) * workers
+    if on_cpu and sampler is not None and sampler.batch_size == 1 and size > 1:
+        # For a lone seed and row, XLA transposes a layer's gradient, and takes 8 times as long.
+        return max(-(-seeds // chunks), min(seeds, 2))
     return -(-seeds // chunks)
 
 
@@ -96,9 +115,11 @@ class GeneralEngine(Engine):
     def __init__(self, job: Job):
         super().__init__(job)
         self.on_cpu, mesh = platform_of(job.processes.own_devices) == "cpu", job.processes.mesh
+        self.is_eager = jax.config.jax_disable_jit  # type: ignore[attr-defined]
         self._prepare(mesh)
-        # Batched LAPACK calls wait for XLA's own threads, so two at once can deadlock.
-        if self.on_cpu and "custom-call" in str(self.compiled.as_text()):
+        # Batched LAPACK calls wait for XLA's own threads, so two at once can deadlock. And a
+        # debugger expects eager code in the caller's thread.
+        if self.on_cpu and (self.is_eager or "custom-call" in str(self.compiled.as_text())):
             if mesh is not None and mesh.size > 1:
                 self._prepare(seed_mesh(mesh.devices[:1]))
             self.threads = 1
@@ -117,10 +138,14 @@ class GeneralEngine(Engine):
             probe = state.parameters if job.with_probes else None
             self.chunks.append(placed((state, probe), mesh, _LAYOUT))
         self.key_bits = np.concatenate([state.key_bits for state, _ in self.chunks])[: len(seeds)]
+        if self.is_eager:
+            self.compiled = functools.partial(_advance, mesh, self.on_cpu)
+            return
         example = (*self.chunks[0], np.zeros(self.size, np.int32), np.int32(0))
         advance = _tuned_advance(len(self.chunks) >= self.threads > 1)
         # Compiled here, under the caller's settings, which other threads do not share.
-        self.compiled = advance.lower(mesh, self.problem, self.method, *example).compile()
+        lowered = advance.lower(mesh, self.on_cpu, self.problem, self.method, *example)
+        self.compiled = lowered.compile()
 
     def advance(self, start: int, stop: int, probe_steps: np.ndarray) -> None:
         x64, steps = jax.config.jax_enable_x64, chunked(probe_steps, self.size)  # type: ignore[attr-defined]
