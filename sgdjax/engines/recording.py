@@ -12,6 +12,7 @@ from ..base.programs import Programs
 from ..base.trees import PyTree
 from ..core.metrics import BUILT_IN, RUNNING_GRADIENT, TAIL_GAP, HostMetric, Metrics
 from ..core.state import State
+from ..kernels import gpu_evaluate
 from ..kernels.choice import has_compiled_loss
 from ..problems.base import Problem, linear_model
 from ..problems.host import DENSE_WIDTH, HostLinear
@@ -23,12 +24,17 @@ from .devices import BY_SEED, SHARED, over_seeds
 _WORKING_BYTES = 2**27
 
 
-def _losses_and_gradients(problem: Linear, x: np.ndarray, with_gradient: bool) -> tuple[Any, Any]:
+def _losses_and_gradients(
+    problem: Linear, x: np.ndarray, with_gradient: bool, device: Any
+) -> tuple[Any, Any]:
+    host = problem.linear_model()
+    if gpu_evaluate.pays_off(host, len(x), device):
+        return gpu_evaluate.losses_and_gradients(host, x, with_gradient, device)
     if has_compiled_loss(problem):
         from ..kernels.evaluate import losses_and_gradients
 
         return losses_and_gradients(problem, x, with_gradient)
-    host, losses, gradients = problem.linear_model(), np.zeros(len(x)), np.zeros_like(x)
+    losses, gradients = np.zeros(len(x)), np.zeros_like(x)
     for seed, own in enumerate(x):
         scores = host.matrix @ own
         losses[seed] = host.shares @ host.loss.value(np, scores, host.targets)
@@ -42,7 +48,9 @@ def _is_small_quadratic(host: HostLinear) -> bool:
     return host.loss.is_quadratic and host.l1 == 0 and narrow
 
 
-def _measure_linear(problem: Any, x: np.ndarray, names: list[str]) -> dict[str, np.ndarray]:
+def _measure_linear(
+    problem: Any, x: np.ndarray, names: list[str], device: Any
+) -> dict[str, np.ndarray]:
     x, axes, found = np.asarray(x, np.float64), tuple(range(1, x.ndim)), {}
     needs_optimum = {"gap", TAIL_GAP, "distance_sq"} & set(names)
     best = linear_optimum(problem.linear_model()) if needs_optimum else None
@@ -57,7 +65,7 @@ def _measure_linear(problem: Any, x: np.ndarray, names: list[str]) -> dict[str, 
         found["objective"] = best.value + found["gap"]
     else:
         with_gradient = any(name.endswith("grad_norm_sq") for name in names)
-        losses, gradients = _losses_and_gradients(problem, x, with_gradient)
+        losses, gradients = _losses_and_gradients(problem, x, with_gradient, device)
         l2, l1, penalised = float(problem.l2), float(problem.l1), x.copy()
         penalised[:, x.shape[1] - problem.intercept :] = 0
         gradients = gradients + l2 * penalised
@@ -106,7 +114,8 @@ def _measure(engine: Engine, metrics: Metrics, piece: Piece, step: int) -> dict[
         found |= jax.block_until_ready(_measure_piece(engine.mesh, *arguments))
     if precise and is_linear:
         with np.errstate(all="ignore"):
-            found |= _measure_linear(problem, piece[0], precise)
+            device = engine.job.processes.own_devices.devices.flat[0]
+            found |= _measure_linear(problem, piece[0], precise, device)
     elif precise:
         with float64_on_host():
             arguments = in_float64((problem, metrics.only(precise), *piece))

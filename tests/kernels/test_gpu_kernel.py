@@ -1,30 +1,39 @@
-"""The Pallas kernel, interpreted on the CPU and lowered for CUDA. No GPU is involved."""
+"""The Pallas kernel. Without a GPU it is interpreted on the CPU, and only lowered for CUDA."""
+
+from types import SimpleNamespace
 
 import jax
 import numpy as np
+import optax
 import pytest
+from scipy.special import expit, softmax
 
 import sgdjax as sj
 from sgdjax.engines.devices import seed_mesh
-from sgdjax.kernels import choice, gpu
+from sgdjax.kernels import choice, gpu, gpu_evaluate, gpu_sgd
+from sgdjax.kernels.refusal import NoKernel
 from tests.kernels.test_kernels import (
     CASES,
     KEY,
+    ROWS,
     assert_same_paths,
+    data,
     problem_of,
     run_case,
     sgd,
     study,
 )
 
+needs_gpu = pytest.mark.skipif(jax.default_backend() != "gpu", reason="needs a GPU")
+
 
 @pytest.fixture
 def launches(monkeypatch):
     """Choose kernels as on a GPU, and list the launches."""
-    seen, advance = [], gpu.advance
+    seen, advance = [], gpu_sgd.advance
     monkeypatch.setattr(choice, "platform_of", lambda _: "gpu")
-    monkeypatch.setattr(gpu, "advance", lambda *given: seen.append(given) or advance(*given))
-    monkeypatch.setattr(gpu, "_DRAWS_A_SEED", 64)
+    monkeypatch.setattr(gpu_sgd, "advance", lambda *given: seen.append(given) or advance(*given))
+    monkeypatch.setattr(gpu_sgd, "_DRAWS_A_SEED", 64)
     return seen
 
 
@@ -34,6 +43,45 @@ def test_equals_the_general_path(name, launches):
     found = study(problem_of(learner, width, **options), method, seeds, "fused")
     assert len(launches) >= 300 // 64
     assert_same_paths(found, run_case(name, "general"))
+
+
+def test_equals_a_numpy_loop(launches):
+    (features, signs), method, steps = data(30), sgd(), 300
+    found = study(problem_of(sj.Logistic, 30), method, 37, "fused")
+    for seed in (0, 36):
+        x, key = np.linspace(-0.5, 0.5, 30), jax.random.fold_in(KEY, seed)
+        drawn = jax.vmap(method.sampler.draw, (None, 0, None))(key, np.arange(steps), ROWS)
+        for row in np.ravel(drawn):
+            signed = signs[row] * features[row]
+            x = x - 0.2 * (0.05 * x - expit(-signed @ x) * signed)
+        np.testing.assert_allclose(found.x[seed], x, atol=1e-5)
+
+
+DECAYING = sj.schedules.bottou(0.2, 0.05)
+
+
+@needs_gpu
+@pytest.mark.parametrize(
+    ("learner", "width", "method"),
+    [
+        (sj.Logistic, 1, sgd(0.1, sj.Cyclic)),
+        (sj.LeastSquares, 127, sj.Averaged(sgd(0.1), start=100)),
+        (sj.Huber, 784, sj.Averaged(sgd(DECAYING, sj.Reshuffle, 3))),
+        (sj.SquaredHinge, 2047, sgd(DECAYING, sj.WithoutReplacement, 16)),
+        (sj.Logistic, 300, sj.Averaged(sgd(optax.linear_schedule(1, 0.1, 2000)), decay=0.99)),
+    ],
+)
+def test_long_runs_on_the_card_equal_the_general_path_and_repeat(learner, width, method):
+    problem = problem_of(learner, width, weighted=True, intercept=True)
+
+    def run(backend, at):
+        options = {"key": KEY, "steps": 9000, "at": at, "seeds": 700, "metrics": "objective"}
+        return sj.monte_carlo(problem, method, backend=backend, **options)
+
+    fused, general = run("fused", [9000]), run("general", [9000])
+    assert_same_paths(fused, general)
+    np.testing.assert_array_equal(run("fused", None).x, fused.x)
+    np.testing.assert_array_equal(run("general", None).x, general.x)
 
 
 def test_resumes_from_a_checkpoint(launches, tmp_path):
@@ -48,32 +96,90 @@ def test_resumes_from_a_checkpoint(launches, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("learner", "method"),
+    ("learner", "width", "method"),
     [
-        (sj.Logistic, sgd()),
-        (sj.LeastSquares, sj.Averaged(sgd())),
-        (sj.Huber, sj.Averaged(sgd(batch=3))),
-        (sj.Hinge, sgd()),
-        (sj.SquaredHinge, sgd()),
+        (sj.Logistic, 30, sgd()),
+        (sj.LeastSquares, 130, sj.Averaged(sgd())),
+        (sj.Huber, 300, sj.Averaged(sgd(batch=3))),
+        (sj.Hinge, 784, sgd()),
+        (sj.SquaredHinge, 2048, sgd()),
     ],
 )
-def test_lowers_for_cuda_without_a_matrix_product(learner, method):
-    problem, mesh = problem_of(learner, 130, weighted=True), seed_mesh(jax.devices()[:1])
-    kernel = gpu.PallasSGD(problem, method, np.zeros((2, 130)), np.ones((2, 2), np.uint32), mesh)
+def test_lowers_for_cuda_without_a_matrix_product(learner, width, method):
+    problem, mesh = problem_of(learner, width, weighted=True), seed_mesh(jax.devices()[:1])
+    keys = np.ones((2, 2), np.uint32)
+    kernel = gpu_sgd.PallasSGD.on(mesh)(problem, method, np.zeros((2, width)), keys)
     arguments = kernel.arguments(0, 10, np.zeros(2, np.int32))
-    traced = gpu.advance.trace(kernel.recipe, mesh, False, *arguments)
+    traced = gpu_sgd.advance.trace(kernel.recipe, mesh, False, *arguments)
     assert "mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()
     assert "dot_general" not in str(traced.jaxpr)
 
 
-def test_is_chosen_only_on_request(launches):
-    assert study(problem_of(sj.Logistic, 30), sgd(), 37, "auto").backend == "general"
-    assert not launches
+def choose(capability="9.0", problem=None, method=None, insist=True):
+    card = SimpleNamespace(platform="gpu", device_kind="card", compute_capability=capability)
+    problem, mesh = problem or problem_of(sj.Logistic, 3), SimpleNamespace(devices=np.array([card]))
+    return choice.pick_kernel(problem, method or sgd(), mesh, insist=insist)
 
 
 @pytest.mark.parametrize(
-    ("width", "momentum", "reason"), [(3, 0.5, "momentum"), (2049, 0, "2,048")]
+    ("capability", "version", "automatic", "on_request"),
+    [
+        ("9.0", (0, 11, 2), True, True),
+        ("9.0", (0, 10, 1), False, True),
+        ("10.0", (0, 11, 2), False, True),
+        ("8.6", (0, 11, 2), False, False),
+        ("8.6", (0, 12, 2), False, True),
+        ("7.5", (0, 12, 2), False, False),
+        ("gfx942", (0, 12, 2), False, False),
+    ],
 )
-def test_says_what_it_cannot_do(width, momentum, reason, launches):
-    with pytest.raises(ValueError, match=f"the GPU kernel.*{reason}"):
-        study(problem_of(sj.Logistic, width), sgd(momentum=momentum), 2, "fused")
+def test_which_cards_get_it(capability, version, automatic, on_request, monkeypatch):
+    monkeypatch.setattr(jax, "__version_info__", version)
+    monkeypatch.setattr(gpu, "_PROVEN", {((9, 0), (0, 11))})
+    for insist, is_given in ((False, automatic), (True, on_request)):
+        if is_given:
+            assert issubclass(choose(capability, insist=insist), gpu_sgd.PallasSGD)
+        else:
+            with pytest.raises(NoKernel, match="has not run" if on_request else capability):
+                choose(capability, insist=insist)
+
+
+@pytest.mark.parametrize(
+    ("problem", "method", "reason"),
+    [
+        (None, sgd(momentum=0.5), "GPU kernel has no momentum"),
+        (None, sgd(preconditioner=np.ones(3)), "preconditioner"),
+        (None, sj.Optax(optax.sgd(0.1)), "not SGD"),
+        (None, sj.Averaged(sj.Averaged(sgd())), "not SGD"),
+        (None, sj.Averaged(sgd(), weights=DECAYING), "schedule of weights"),
+        (None, sgd(batch=1025), "1,024 rows"),
+        (None, sgd(batch=lambda step: step + 1), "fixed"),
+        (problem_of(sj.Softmax, 3), None, "each class"),
+        (problem_of(sj.Logistic, 3, l1=0.1), None, "l1"),
+        (problem_of(sj.Logistic, 2049), None, "2,048"),
+    ],
+)
+def test_says_what_it_cannot_do(problem, method, reason):
+    with pytest.raises(NoKernel, match=reason):
+        choose(problem=problem, method=method)
+
+
+@pytest.mark.parametrize("learner", [sj.Logistic, sj.Softmax])
+def test_measuring_on_the_device_has_float64_accuracy(learner, monkeypatch):
+    monkeypatch.setattr(gpu_evaluate, "_SCORES_AT_A_TIME", 4 * ROWS)
+    (features, signs), shares = data(13), np.linspace(0, 2, ROWS) / ROWS
+    problem = problem_of(learner, 13, weighted=True)
+    x = np.random.default_rng(0).normal(size=(7, *problem.shape))
+    losses, gradients = gpu_evaluate.losses_and_gradients(
+        problem.linear_model(), x, True, jax.devices()[0]
+    )
+    for own, loss, gradient in zip(x, losses, gradients, strict=True):
+        scores = features @ own
+        if learner is sj.Logistic:
+            chances = expit(signs * scores)
+            slopes = shares * signs * (chances - 1)
+        else:
+            all_chances, is_label = softmax(scores, axis=1), signs[:, None] == [-1, 1]
+            chances, slopes = all_chances[is_label], shares[:, None] * (all_chances - is_label)
+        np.testing.assert_allclose(loss, -shares @ np.log(chances), rtol=1e-13)
+        np.testing.assert_allclose(gradient, features.T @ slopes, atol=1e-14)
