@@ -56,7 +56,7 @@ def four_devices(folder):
 
     def spy(engine, *arguments):
         advance(engine, *arguments)
-        shards = jax.tree.leaves(engine.chunks[0][0].moving)[0].addressable_shards
+        shards = jax.tree.leaves(engine.chunks[0][0].parameters)[0].addressable_shards
         seen.add(tuple(len(shard.data) for shard in shards))
 
     sj.engines.general.GeneralEngine.advance = spy
@@ -87,7 +87,12 @@ def two_processes(folder, port, rank):
     )
     devices, path, writes = jax.devices(), folder / "checkpoint", []
     write = sj.storage.archive.Archive.write
-    sj.storage.archive.Archive.write = lambda *given: (writes.append(given[1].name), write(*given))
+
+    def spy(archive, path, **options):
+        writes.append(path.name)
+        write(archive, path, **options)
+
+    sj.storage.archive.Archive.write = spy
     sj.studies.checkpoint._INTERVAL_SECONDS = 0 if rank == "0" else 1e9
     study = linear("general", devices=devices)
     study.save(folder / "saved")
