@@ -22,6 +22,8 @@ def _require_study(problem: Linear, method: Method) -> None:
         raise NoKernel(f"the GPU kernel has no {' or '.join(sorted(others))}")
     if problem.has_l1 or problem.dtype != np.float32:
         raise NoKernel("the GPU kernel has no l1 or float64")
+    if method.sampler.row_weights(problem.num_examples) is not None:
+        raise NoKernel("the GPU kernel has no sampler that weights its rows")
     if method.sampler.batch_size > _LARGEST_BATCH:
         raise NoKernel(f"the GPU kernel takes batches of at most {_LARGEST_BATCH:,} rows")
     if problem.shape[0] > _WIDEST or np.prod(problem.rows.shape) > _MOST_ENTRIES:

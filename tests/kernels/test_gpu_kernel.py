@@ -65,6 +65,7 @@ DECAYING = sj.schedules.bottou(0.2, 0.05)
     ("learner", "width", "method"),
     [
         (sj.Logistic, 1, sgd(0.1, sj.Cyclic)),
+        (sj.Logistic, 30, sgd(0.1, sj.ShuffleOnce, 2)),
         (sj.LeastSquares, 127, sj.Averaged(sgd(0.1), start=100)),
         (sj.Huber, 784, sj.Averaged(sgd(DECAYING, sj.Reshuffle, 3))),
         (sj.SquaredHinge, 2047, sgd(DECAYING, sj.WithoutReplacement, 16)),
@@ -152,6 +153,8 @@ def test_which_cards_get_it(capability, version, automatic, on_request, monkeypa
         (None, sj.Optax(optax.sgd(0.1)), "not SGD"),
         (None, sj.Averaged(sj.Averaged(sgd())), "not SGD"),
         (None, sj.Averaged(sgd(), weights=DECAYING), "schedule of weights"),
+        (None, sgd(momentum=0.5, nesterov=True), "nesterov"),
+        (None, sj.SGD(0.1, sampler=sj.Importance(np.arange(1, ROWS + 1))), "sampler"),
         (None, sgd(batch=1025), "1,024 rows"),
         (None, sgd(batch=lambda step: step + 1), "fixed"),
         (problem_of(sj.Softmax, 3), None, "each class"),
