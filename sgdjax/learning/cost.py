@@ -176,6 +176,7 @@ def cost_to_reach(
     job = Job(problem, method, checked_start(x0), key, count("seeds", seeds, maximum=MAX_SEEDS))
     chosen = _one_metric(problem, example_start(x0), metric)
     _require_reachable(tolerances[-1], problem, method, example_start(x0), chosen)
+    job = dataclasses.replace(job, with_states=bool(chosen.stateful))
     driver, checks = Driver(job, backend, 64 * len(tolerances)), np.union1d(at, [steps])
     met, diverged, least = _first_passages(driver, chosen, tolerances, checks, progress)
 

@@ -8,11 +8,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ..base import hashing
-from ..base.precision import Precise, is_traced, kept, to_host
+from ..base.precision import Precise, kept, to_host
 from ..base.settings import count
 from ..base.trees import PyTree
 from ..problems.base import Problem
-from ..problems.facts import NoOptimum
 from ..problems.linear import Linear
 from ..problems.rows import as_numbers
 from .populations import Stream
@@ -101,11 +100,6 @@ class Gaussian(Stream):
     @property
     def has_exact_value(self) -> bool:
         return True
-
-    def minimiser_for(self, x0: PyTree | None) -> PyTree:
-        if is_traced(self):
-            raise NoOptimum("the population is traced; build it outside jit, vmap and grad.")
-        return super().minimiser_for(None)
 
     def _spectrum(self) -> np.ndarray:
         """The eigenvalues of the covariance of the features that the learner sees."""

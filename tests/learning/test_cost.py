@@ -61,3 +61,11 @@ def test_a_method_that_never_gets_there_is_reported(problem):
 def test_unreachable_and_malformed_requests_are_refused(problem, options, message):
     with pytest.raises(ValueError, match=message):
         cost_to_reach(problem, sj.GD(0.5), key=KEY, steps=10**9, seeds=2, **options)
+
+
+def test_a_metric_of_the_state_can_be_the_goal(problem):
+    left = {"left": sj.StateMetric(lambda state: 7 - state.step)}
+    cost = cost_to_reach(
+        problem, sj.SGD(0.1), key=KEY, steps=20, tolerances=0, metric=left, seeds=2
+    )
+    assert cost["steps"].tolist() == [[7], [7]]
