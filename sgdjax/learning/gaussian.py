@@ -89,9 +89,11 @@ class Gaussian(Stream):
         seen = normal[:, : len(self.root)]
         is_diagonal = self.root.ndim == 1
         features = (
-            seen * self.root if is_diagonal else jnp.dot(seen, self.root.T, precision="highest")
+            seen * self.root[None]
+            if is_diagonal
+            else jnp.dot(seen, self.root.T, precision="highest")
         )
-        scores = jnp.sum(normal[:, :-1] * self.signal, axis=1)
+        scores = jnp.sum(normal[:, :-1] * self.signal[None], axis=1)
         return self.template.with_data(features, self._targets(scores, normal[:, -1]))
 
     def checked(self, x: PyTree, name: str = "x") -> jax.Array:

@@ -111,5 +111,5 @@ class GaussianLogistic(Gaussian):
     def expected_risk(self, x: PyTree) -> jax.Array:
         """The mean loss of x on the whole population, without penalties."""
         whitened = self._whitened(x)
-        variance, overlap = jnp.sum(whitened * jnp.stack([whitened, self.signal]), axis=1)
+        variance, overlap = jnp.sum(whitened[None] * jnp.stack([whitened, self.signal]), axis=1)
         return _mean_softplus(jnp, variance) - overlap * self.curvature

@@ -11,6 +11,7 @@ import numpy as np
 
 from ..base import hashing, trees
 from ..base.precision import float64_on_host, in_float64, without_originals
+from ..base.programs import Programs
 from ..base.trees import PyTree, Sealed
 from ..core.arguments import MethodLike
 from ..core.loop import State, checked_method, checked_start, initial_state
@@ -54,7 +55,7 @@ def _seed_keys(key: jax.Array, seed: int) -> tuple[jax.Array, jax.Array]:
     return key_bits, hashing.derived_key(key_bits, 0, hashing.START)
 
 
-@jax.jit
+@Programs
 def _begin(sets: Problem, method: Method, start: Sealed, key_bits: jax.Array) -> State:
     def one(problem: Problem, key_bits: jax.Array) -> State:
         state = initial_state(problem, method, start, key_bits)
