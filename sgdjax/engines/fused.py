@@ -17,22 +17,19 @@ _PIECE_SEEDS = 4096
 _FULL_GROUP = 8
 
 
-@jax.jit
-def _seed_keys(key: jax.Array, seeds: np.ndarray) -> jax.Array:
-    return jax.vmap(lambda seed: hashing.bits_of_key(jax.random.fold_in(key, seed)))(seeds)
-
-
 def _starts(job: Job, size: int) -> tuple[np.ndarray, np.ndarray]:
-    """Each seed's x0 and key. A fixed x0 costs no compilation for each method and seed count."""
+    """Each seed's x0 and key."""
     seeds, x0 = job.own_seeds, job.start.open()
-    if is_initialiser(x0):
+    if is_initialiser(x0) or str(jax.random.key_impl(job.key)) != "threefry2x32":
         states = (job.initial_states(chunk) for chunk in chunked(seeds, size))
         parts = zip(*((state.parameters, state.key_bits) for state in states), strict=True)
         x0, key_bits = (np.concatenate(part)[: len(seeds)] for part in parts)
         return x0, key_bits
+    # This is `fold_in`, which would take longer to compile than many studies take to run.
+    key = np.asarray(hashing.bits_of_key(job.key))[:, None]
+    key_bits = np.stack(hashing.threefry((key[0], key[1]), np.zeros_like(seeds), seeds), axis=1)
     x0 = np.asarray(job.problem.begin(x0, job.key)[0])
-    keys = [_seed_keys(job.key, chunk) for chunk in chunked(seeds, _PIECE_SEEDS)]
-    return np.broadcast_to(x0, (len(seeds), *x0.shape)), np.concatenate(keys)[: len(seeds)]
+    return np.broadcast_to(x0, (len(seeds), *x0.shape)), key_bits
 
 
 def advance_engines(

@@ -13,7 +13,7 @@ from ..problems import learners
 from ..problems.base import Problem
 from ..problems.linear import Linear
 from ..problems.rows import SparseRows
-from ..sampling import BUILT_IN_SAMPLERS
+from ..sampling import BUILT_IN_SAMPLERS, Importance
 from .refusal import NoKernel
 
 # Exact types, because a subclass may override anything that a kernel would ignore.
@@ -85,7 +85,7 @@ def pick_kernel(problem: Problem, method: Method, mesh: Mesh, *, insist: bool) -
             f"{type(problem).__name__} is not a built-in linear problem with at most "
             f"{_MOST_CLASSES} classes"
         )
-    if type(method.sampler) not in BUILT_IN_SAMPLERS or method.sampler.grows:
+    if type(method.sampler) not in (*BUILT_IN_SAMPLERS, Importance) or method.sampler.grows:
         raise NoKernel("the sampler is not a built-in one with a fixed batch size")
     if isinstance(problem.rows, SparseRows):
         return _sparse_kernel(problem, method)
@@ -94,6 +94,8 @@ def pick_kernel(problem: Problem, method: Method, mesh: Mesh, *, insist: bool) -
         from .gpu import gpu_kernel
 
         _require_plain_sgd(problem, method)
+        if isinstance(method.sampler, Importance):
+            raise NoKernel("the GPU kernel does not weight rows")
         return gpu_kernel(problem, method, mesh, insist=insist)
     if platform != "cpu" and not insist:
         raise NoKernel("no kernel is known to work on this accelerator")

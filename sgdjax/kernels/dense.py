@@ -154,6 +154,8 @@ class _Writer(Draws):
                 )
                 if recipe.has_weights:
                     factor = factor * self.weights.load(draw * group, group)
+                if recipe.has_row_weights:
+                    factor = factor * self.row_weights(draw)
                 targets = self.targets.load(draw * group, group)
                 self.coefficients[0] = factor * loss.slope(xp, scores.value, targets)
                 with program.branch((position + draw + 1) % size == 0) as (at_end, inside):
@@ -186,7 +188,7 @@ class DenseSGD(HostKernel):
         state = aligned_zeros((total, len(self.parts), padded), recipe.dtype)
         self.reported = self.parts.index("average" if recipe.has_average else "x")
         state[: self.seeds, [0, self.reported], : recipe.width] = x0[:, None]
-        self.arguments = data_arguments(problem) | {
+        self.arguments = data_arguments(problem, method.sampler) | {
             "values": padded_rows(problem, padded),
             "key_bits": np.resize(key_bits, (total, 2)),
             "state": state,

@@ -7,6 +7,7 @@ import numpy as np
 from ..base.precision import kept
 from ..problems.linear import Linear
 from .host import LARGEST_GROUP
+from .llvm import elementwise as xp
 from .llvm.compiler import aligned_zeros
 from .llvm.program import INDEX, Array, Program
 from .llvm.values import Value
@@ -65,6 +66,10 @@ class Draws:
 
     def row(self, draw: Any, seed: Any) -> Array:
         return self.program.values + self.rows[draw * self.group + seed].astype(INDEX) * self.padded
+
+    def row_weights(self, draw: Value) -> Value:
+        """What the sampler weights each seed's row by."""
+        return xp.take(self.program.row_weights, self.rows.load(draw * self.group, self.group))
 
     def draw_block(self, position: Value, length: Value) -> None:
         program, key_bits = self.program, self.program.key_bits + self.first_seed * 2

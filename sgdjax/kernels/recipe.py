@@ -7,9 +7,11 @@ import jax
 import numpy as np
 
 from ..base.settings import table
+from ..base.trees import replaced
 from ..methods.averaged import unwrapped
 from ..methods.base import Method
 from ..problems.linear import Linear
+from ..sampling import Importance, Sampler
 from .llvm import elementwise
 from .llvm.program import Array, Program
 from .llvm.values import Value
@@ -43,12 +45,14 @@ class Recipe:
     width: int
     classes: int  # the scores of a row
     loss: LossCode
-    sampler: Any
+    sampler: Any  # without its tables, which kernels read from arrays instead
     intercept: bool
     has_weights: bool
+    has_row_weights: bool
     has_l1: bool
     has_momentum: bool
     has_average: bool
+    forgets: bool  # is the average an exponential one?
 
     @classmethod
     def of(cls, problem: Linear, method: Method) -> "Recipe":
@@ -59,12 +63,14 @@ class Recipe:
             problem.rows.shape[1],
             int(np.prod(problem.shape[1:])),
             LossCode.of(problem.loss),
-            method.sampler,
+            jax.tree.map(lambda _: None, method.sampler),
             problem.intercept,
             problem.weights is not None,
+            isinstance(method.sampler, Importance),
             problem.has_l1,
             getattr(sgd, "momentum", None) is not None,
             weighting is not None,
+            weighting is not None and weighting.forgetting is not None,
         )
 
     def draw(self, program: Program, key_bits: Array, seeds: int, position: Value) -> Value:
@@ -77,25 +83,32 @@ class Recipe:
         key = tuple(pairs.shuffle(2 * (lanes % seeds) + word) for word in range(2))
         slots = (position % size).astype(np.uint32) + program.constant(lanes // seeds, np.uint32)
         steps = (position // size).astype(np.uint32) + slots // size
-        return self.sampler.row(
-            key, steps, slots % size, self.length, elementwise, elementwise.repeat
-        )
+        sampler = self.sampler
+        if self.has_row_weights:
+            sampler = replaced(sampler, thresholds=program.thresholds, aliases=program.aliases)
+        return sampler.row(key, steps, slots % size, self.length, elementwise, program.repeat)
 
 
 def shared_arguments(dtype: np.dtype) -> dict[str, Any]:
     floats = dict.fromkeys(("penalties", "loss_numbers"), np.float64)
     return {
         **floats,
-        **dict.fromkeys(("values", "targets", "weights", "probes"), dtype),
-        **dict.fromkeys(("key_bits", "probe_steps"), np.uint32),
+        **dict.fromkeys(("values", "targets", "weights", "row_weights", "probes"), dtype),
+        **dict.fromkeys(("key_bits", "probe_steps", "thresholds", "aliases"), np.uint32),
         "start": int,
         "stop": int,
     }
 
 
-def data_arguments(problem: Linear) -> dict[str, np.ndarray]:
+def data_arguments(problem: Linear, sampler: Sampler) -> dict[str, np.ndarray]:
     weights = () if problem.weights is None else problem.weights
+    tables: Any = ((), (), ())
+    if isinstance(sampler, Importance):
+        tables = (sampler.thresholds, sampler.aliases, sampler.weights)
     return {
+        "thresholds": np.asarray(tables[0], np.uint32),
+        "aliases": np.asarray(tables[1], np.uint32),
+        "row_weights": np.asarray(tables[2], problem.dtype),
         "targets": np.asarray(problem.targets, problem.dtype),
         "weights": np.asarray(weights, problem.dtype),
         "penalties": np.array([problem.l2, problem.l1], np.float64),

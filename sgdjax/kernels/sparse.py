@@ -2,6 +2,9 @@
 
 The iterate is stored as scale·W and the average as average_scale·A + overlap·W, so that shrinking
 and averaging change three float64 numbers instead of two long vectors (Bottou, 2012).
+
+Under an exponential average, average_scale would vanish within a few hundred steps. So its halvings
+are counted instead, and an entry of A catches up on those that it has missed when it is next used.
 """
 
 from collections.abc import Iterator
@@ -16,7 +19,7 @@ from .host import HostKernel
 from .llvm import elementwise as xp
 from .llvm.calls import Call
 from .llvm.compiler import Kernel, cached
-from .llvm.program import INDEX, Program
+from .llvm.program import INDEX, Array, Program
 from .llvm.values import Value
 from .recipe import (
     DRAW_LANES,
@@ -53,6 +56,8 @@ class _Writer:
         self.scale, self.average_scale, self.overlap, self.intercept, self.average_intercept = (
             self.scalars
         )
+        self.halvings = program.variable(program.constant(0, np.uint32))
+        self.caught_up = program.caught_up + seed * recipe.width
         self.rows = program.rows + seed * _rows_drawn(recipe)
         self.moves = program.moves + seed * recipe.sampler.batch_size
 
@@ -61,12 +66,30 @@ class _Writer:
         starts = self.program.starts + row
         return starts[0].astype(INDEX), starts[1].astype(INDEX) - int(self.recipe.intercept)
 
+    def cell(self, column: Value) -> Array:
+        return self.vectors + column * self.stride
+
+    def current_cell(self, column: Value) -> Array:
+        """With A up to date. Halving is exact, so it does not matter when this happens."""
+        cell, info = self.cell(column), np.finfo(self.recipe.dtype)
+        if self.recipe.forgets:
+            missed = xp.minimum(self.halvings.value - self.caught_up[column], info.maxexp - 1)
+            bits = (info.maxexp - 1 - missed).astype(f"u{info.dtype.itemsize}") << info.nmant
+            cell[1], self.caught_up[column] = cell[1] * bits.view(info.dtype), self.halvings.value
+        return cell
+
+    def count_halvings(self) -> None:
+        """Bring average_scale back to between 1/2 and 1, if it has fallen below."""
+        bits = self.average_scale.value.view(np.uint64)
+        fallen = 1022 - xp.minimum(bits >> 52, 1022)
+        self.average_scale.value = (bits + (fallen << 52)).view(np.float64)
+        self.halvings.value += fallen.astype(np.uint32)
+
     def each_entry(self, row: Value, visit: Any) -> None:
         program, (first, last) = self.program, self.entries(row)
 
         def at(index: Value, turn: int) -> None:
-            cell = self.vectors + program.columns[index].astype(INDEX) * self.stride
-            visit(cell, program.values[index], turn)
+            visit(program.columns[index].astype(INDEX), program.values[index], turn)
 
         middle = last - (last - first) % _UNROLL
         with program.loop(first, middle, _UNROLL) as index:
@@ -89,14 +112,14 @@ class _Writer:
         zero = self.program.constant(0, self.recipe.dtype)
         sums = [self.program.variable(zero) for _ in range(_UNROLL)]
 
-        def add(cell: Any, value: Value, turn: int) -> None:
-            sums[turn].value = xp.fma(cell[0], value, sums[turn].value)
+        def add(column: Value, value: Value, turn: int) -> None:
+            sums[turn].value = xp.fma(self.cell(column)[0], value, sums[turn].value)
 
         self.each_entry(row, add)
         total = sum((each.value for each in sums[1:]), sums[0].value).astype(np.float64)
         return self.scale.value * total + self.intercept.value
 
-    def reported(self, cell: Any) -> Value:
+    def reported(self, cell: Array) -> Value:
         iterate = cell[0].astype(np.float64)
         if not self.recipe.has_average:
             return self.scale.value * iterate
@@ -114,7 +137,7 @@ class _Writer:
         is_due = (size < smallest**2) | (size > 4) | (self.average_scale.value < smallest)
         with self.program.when(is_due, likely=False):
             with self.program.loop(0, self.recipe.width) as column:
-                cell = self.vectors + column * self.stride
+                cell = self.current_cell(column)
                 if self.recipe.has_average:
                     cell[1] = self.reported(cell)
                 cell[0] = self.scale.value * cell[0].astype(np.float64)
@@ -125,7 +148,7 @@ class _Writer:
         with program.when(program.probe_steps[self.seed] == step.astype(np.uint32), likely=False):
             probe = program.probes + self.seed * width
             with program.loop(0, width) as column:
-                probe[column] = self.reported(self.vectors + column * self.stride)
+                probe[column] = self.reported(self.current_cell(column))
             if self.recipe.intercept:
                 source = self.average_intercept if self.recipe.has_average else self.intercept
                 probe[width - 1] = source.value
@@ -142,6 +165,8 @@ class _Writer:
             slope = loss.slope(xp, self.score(row), program.targets[row].astype(np.float64))
             if recipe.has_weights:
                 slope = slope * program.weights[row].astype(np.float64)
+            if recipe.has_row_weights:
+                slope = slope * program.row_weights[row].astype(np.float64)
             self.moves[slot] = slope * (step_size * (-1 / size))
         if recipe.has_average:
             # Until averaging starts, the average is the iterate: A stays zero and is never cleared.
@@ -153,7 +178,8 @@ class _Writer:
             move = self.moves[slot] / self.scale.value
             undo = (-move * (self.overlap.value / self.average_scale.value)).astype(recipe.dtype)
 
-            def add(cell: Any, value: Value, _: int) -> None:
+            def add(column: Value, value: Value, _: int) -> None:
+                cell = self.current_cell(column)
                 cell[0] = xp.fma(move.astype(recipe.dtype), value, cell[0])
                 if recipe.has_average:
                     cell[1] = xp.fma(undo, value, cell[1])
@@ -163,6 +189,8 @@ class _Writer:
                 self.intercept.value += self.moves[slot]
         if recipe.has_average:
             self.average_scale.value *= xp.where(rate < 1, 1 - rate, 1)
+            if recipe.forgets:
+                self.count_halvings()
             self.overlap.value += rate * (self.scale.value - self.overlap.value)
             self.average_intercept.value += rate * (
                 self.intercept.value - self.average_intercept.value
@@ -179,6 +207,10 @@ class _Writer:
             with program.loop(0, steps) as offset:
                 self.keep_probe(block + offset)
                 self.step(block + offset - program.start, offset * size)
+        if recipe.forgets:
+            with program.loop(0, recipe.width) as column:
+                self.current_cell(column)
+                self.caught_up[column] = 0
         for place, scalar in enumerate(self.scalars):
             self.stored[place] = scalar.value
 
@@ -187,7 +219,7 @@ class _Writer:
 def _kernel(recipe: Recipe) -> Kernel:
     arguments = shared_arguments(recipe.dtype) | {"vectors": recipe.dtype}
     arguments |= dict.fromkeys(("step_sizes", "rates", "scalars", "moves"), np.float64)
-    arguments |= dict.fromkeys(("starts", "columns", "rows"), np.uint32)
+    arguments |= dict.fromkeys(("starts", "columns", "rows", "caught_up"), np.uint32)
     return Kernel(arguments, lambda program, seed: _Writer(program, recipe, seed).write())
 
 
@@ -203,13 +235,14 @@ class SparseSGD(HostKernel):
         scalars = np.ones((seeds, len(_SCALARS)))
         scalars[:, -2:] = x0[:, -1:] * recipe.intercept
         self.arrays = [vectors, scalars, np.zeros((seeds, recipe.width), recipe.dtype)]
-        self.arguments = data_arguments(problem) | {
+        self.arguments = data_arguments(problem, method.sampler) | {
             **dict(zip(("vectors", "scalars", "probes"), self.arrays, strict=True)),
             "values": np.asarray(rows.values, recipe.dtype),
             "columns": np.asarray(rows.columns).view(np.uint32),
             "starts": np.asarray(rows.starts).view(np.uint32),
             "key_bits": np.ascontiguousarray(key_bits),
             "rows": np.zeros((seeds, _rows_drawn(recipe)), np.uint32),
+            "caught_up": np.zeros((seeds, recipe.width * recipe.forgets), np.uint32),
             "moves": np.zeros((seeds, recipe.sampler.batch_size)),
         }
         self.method, self.kernel = method, _kernel(recipe)
@@ -219,7 +252,11 @@ class SparseSGD(HostKernel):
         recipe = Recipe.of(problem, method)
         # `iterates` multiplies each vector out in float64.
         vectors = (1 + recipe.has_average) * (recipe.dtype.itemsize + 8) * recipe.width
-        return vectors + 4 * _rows_drawn(recipe) + 8 * recipe.sampler.batch_size
+        return (
+            vectors
+            + 4 * (_rows_drawn(recipe) + recipe.width * recipe.forgets)
+            + 8 * recipe.sampler.batch_size
+        )
 
     def calls(self, start: int, stop: int, probe_steps: np.ndarray) -> Iterator[Call]:
         seeds = len(probe_steps)

@@ -51,6 +51,7 @@ def sgd(step_size=0.2, sampler=sj.WithReplacement, batch=1, **options):
     return sj.SGD(step_size, sampler=sampler(batch), **options)
 
 
+UNEVEN = functools.partial(sj.Importance, np.geomspace(1, 20, ROWS))
 EXTRAS = {"intercept": True, "weighted": True}
 SPARSE = {"storage": "sparse"}
 # Name: learner, width, its options, method, seeds. A name ending in 64 runs in float64.
@@ -59,7 +60,13 @@ CASES = {
     "one feature": (sj.LeastSquares, 1, {}, sgd(BOTTOU, sj.Cyclic, 5), 1),
     "wide": (sj.Huber, 203, EXTRAS, sj.Averaged(sgd(BOTTOU, sj.Reshuffle, 3), 50), 5),
     "momentum": (sj.SquaredHinge, 16, EXTRAS, sgd(0.05, sj.WithoutReplacement, 4, momentum=0.7), 3),
-    "lasso": (sj.LeastSquares, 17, EXTRAS | {"l1": 0.03}, sgd(0.1, momentum=0.3), 9),
+    "lasso": (
+        sj.LeastSquares,
+        17,
+        EXTRAS | {"l1": 0.03},
+        sgd(0.1, sj.ShuffleOnce, momentum=0.3),
+        9,
+    ),
     "tiny penalty": (sj.Logistic, 3, {"l2": 1e-6}, sj.Averaged(sgd(), decay=0.9), 2),
     "long batch 64": (
         sj.Logistic,
@@ -69,11 +76,25 @@ CASES = {
         3,
     ),
     "hinge 64": (sj.Hinge, 70, {"l1": 0.01}, sj.Averaged(sgd(momentum=BOTTOU), power=2), 19),
-    "sparse": (sj.Logistic, 30, SPARSE, sgd(BOTTOU, sj.Reshuffle), 3),
+    "sparse": (sj.Logistic, 30, SPARSE, sgd(BOTTOU, sj.ShuffleOnce), 3),
     "sparse average": (sj.Huber, 11, SPARSE | EXTRAS, sj.Averaged(sgd(batch=3), 40), 5),
     "sparse, x shrunk to 0": (sj.Logistic, 6, SPARSE | {"l2": 4}, sj.Averaged(sgd(0.25)), 2),
     "sparse perceptron 64": (sj.Perceptron, 7, SPARSE | EXTRAS, sgd(0.3, sj.Cyclic, 2), 1),
-    "sparse decay 64": (sj.SquaredHinge, 40, SPARSE, sj.Averaged(sgd(), 7, decay=0.8), 4),
+    "sparse importance": (
+        sj.Huber,
+        11,
+        SPARSE | EXTRAS,
+        sj.Averaged(sgd(0.1, UNEVEN, 2), decay=0.3),
+        3,
+    ),
+    "importance": (sj.Logistic, 11, EXTRAS, sgd(0.1, UNEVEN, 3), 19),
+    "sparse decay 64": (
+        sj.SquaredHinge,
+        40,
+        SPARSE,
+        sj.Averaged(sgd(0.2, sj.Reshuffle), 7, decay=0.8),
+        4,
+    ),
 }
 
 
@@ -106,6 +127,28 @@ def test_a_schedule_below_zero_is_taken_as_written(storage):
         x = x - step_size(step) * ((row @ x - targets[step % ROWS]) * row + 0.5 * x)
     problem = sj.LeastSquares(features, targets, l2=0.5, storage=storage)
     np.testing.assert_allclose(study(problem, sgd(step_size, sj.Cyclic), 1, "fused").x[0], x, 1e-4)
+
+
+@pytest.mark.parametrize("decay", [1e-3, 0.9])
+def test_an_exponential_average_catches_up_on_columns_that_were_long_unused(decay):
+    problem = sj.LeastSquares(sp.eye_array(200), np.arange(200.0), l2=0.01, storage="sparse")
+    method, x, average = sj.Averaged(sgd(0.5, sj.Cyclic), decay=decay), *np.zeros((2, 200))
+    for step in range(500):
+        x = 0.995 * x - 0.5 * (x - problem.targets) * (np.arange(200) == step % 200)
+        average = decay * average + (1 - decay) * x
+    options = {"key": KEY, "steps": 500, "seeds": 1, "metrics": [], "backend": "fused"}
+    found = [sj.monte_carlo(problem, method, at=at, **options).x[0] for at in ([0], range(501))]
+    np.testing.assert_allclose(found[0], average, rtol=1e-5)
+    np.testing.assert_array_equal(*found)
+
+
+@pytest.mark.parametrize("kind", ["raw", "rbg"])
+def test_other_kinds_of_key_give_the_paths_of_run(kind):
+    key = jax.random.PRNGKey(5) if kind == "raw" else jax.random.key(5, impl=kind)
+    problem, options = problem_of(sj.Logistic, 30), {"steps": 9, "at": [0], "metrics": []}
+    fused = sj.monte_carlo(problem, sgd(), key=key, seeds=37, backend="fused", **options)
+    alone = sj.run(problem, sgd(), key=jax.random.fold_in(key, 36), **options)
+    np.testing.assert_allclose(fused.x[36], alone.x, atol=1e-6)
 
 
 def test_the_lasso_has_exact_zeros():

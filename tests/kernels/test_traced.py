@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from optax import contrib
+from optax import contrib, projections
 
 import sgdjax as sj
 from sgdjax.kernels.llvm import compiler
@@ -18,6 +18,7 @@ from tests.kernels.test_kernels import (
     EXTRAS,
     KEY,
     ROWS,
+    UNEVEN,
     assert_same_paths,
     data,
     problem_of,
@@ -70,6 +71,10 @@ def chain():
     return sj.Averaged(sj.Optax(clipped, sampler=sj.Reshuffle(3)), 20)
 
 
+def in_a_box(x):
+    return projections.projection_box(x, jnp.linspace(-0.3, 0, len(x))[:, None], 0.2)
+
+
 def guarded():
     bent = optax.stateless(lambda g, _: jnp.tanh(g) + jnp.sign(g) * jnp.log1p(1e4 * g * g) / 9)
     spoilt = optax.stateless(lambda g, _: jnp.where(g > 0.3, jnp.nan, g))
@@ -79,14 +84,24 @@ def guarded():
 CASES = {
     "Adam": (lambda: problem_of(sj.Logistic, 30), lambda: optax.adam(0.01)),
     "a chain, averaged": (lambda: problem_of(sj.Huber, 150, l1=0.01, **EXTRAS), chain),
-    "SAGA": (lambda: softmax(intercept=True), lambda: sj.SAGA(0.1, sampler=FIVE)),
+    "SAGA": (lambda: softmax(intercept=True), lambda: sj.SAGA(0.1, sampler=UNEVEN(5))),
     "SVRG": (lambda: problem_of(sj.Logistic, 19, l1=0.01, **EXTRAS), lambda: sj.SVRG(BOTTOU)),
-    "your own 64": (softmax, lambda: Polyak(FIVE)),
+    "Nesterov": (narrow, lambda: sj.SGD(0.05, momentum=0.8, nesterov=True)),
+    "your own 64": (softmax, lambda: Polyak(UNEVEN(5))),
 }
 MORE = {
     "SAGA on one row": (narrow, lambda: sj.Averaged(sj.SAGA(0.1), decay=0.9)),
-    "SVRG on classes 64": (softmax, lambda: sj.SVRG(0.1, sampler=FIVE, refresh_probability=0.3)),
+    "SVRG on classes 64": (
+        softmax,
+        lambda: sj.SVRG(0.1, sampler=UNEVEN(5), refresh_probability=0.3),
+    ),
     "SGD on classes": (lambda: softmax(l1=0.01), lambda: sj.SGD(BOTTOU, momentum=0.5)),
+    "a ball": (
+        narrow,
+        lambda: sj.SGD(0.3, momentum=0.5, projection=projections.projection_l2_ball),
+    ),
+    "a box": (softmax, lambda: sj.Optax(optax.adam(0.03), projection=in_a_box)),
+    "an orthant": (narrow, lambda: sj.SGD(0.3, projection=projections.projection_non_negative)),
     "one feature": (lambda: problem_of(sj.LeastSquares, 1), lambda: optax.lamb(0.01)),
     "a diagonal": (narrow, lambda: sj.SGD(0.1, preconditioner=np.linspace(1, 2, 20))),
     "weights of the average": (narrow, lambda: sj.Averaged(sj.SGD(0.1), weights=BOTTOU)),
@@ -216,6 +231,7 @@ def talking(gradient, _):
         (optax.adam(0.1, mu_dtype=jnp.bfloat16), "bfloat16"),
         (optax.stateless(talking), "side effects"),
         (sj.SGD(0.1, preconditioner=np.eye(20)), "the primitive 'dot_general'"),
+        (sj.SGD(0.1, projection=projections.projection_simplex), "the primitive 'sort'"),
         (Changing(other_targets), "changes its batch or its problem"),
         (Changing(other_rows), "changes its batch or its problem"),
     ],

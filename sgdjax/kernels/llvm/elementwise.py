@@ -88,11 +88,12 @@ def log1p(x: Value) -> Value:
     return where(is_large, small + math.log(2), small)
 
 
-def repeat(start: int, stop: int, body: Callable[[int, Any], Any], carry: Any) -> Any:
-    """`fori_loop`, unrolled."""
-    for index in range(start, stop):
-        carry = body(index, carry)
-    return carry
+def take(table: Any, indices: Value) -> Value:
+    """The entries of an `Array` at a vector of indices."""
+    builder, found = indices.builder, table[indices[0]].spread(indices.lanes).ir
+    for lane in range(1, indices.lanes):
+        found = builder.insert_element(found, table[indices[lane]].ir, ir.IntType(32)(lane))
+    return Value(builder, found)
 
 
 def lane_sums(vectors: list[Value], add: Callable[[Value, Value], Value] = operator.add) -> Value:

@@ -1,7 +1,7 @@
 """Memory and control flow inside a kernel."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -123,6 +123,17 @@ class Program:
         index.value = current + stride
         self.builder.branch(test)
         self.builder.position_at_end(end)
+
+    def repeat(
+        self, start: int, stop: int, body: Callable[[Value, Any], Any], carry: tuple[Value, ...]
+    ) -> tuple[Value, ...]:
+        """`fori_loop`."""
+        variables = [self.variable(each) for each in carry]
+        with self.loop(start, stop) as index:
+            moved = body(index, tuple(each.value for each in variables))
+            for variable, value in zip(variables, moved, strict=True):
+                variable.value = value
+        return tuple(each.value for each in variables)
 
     @contextlib.contextmanager
     def flushing_denormals(self, is_x86: bool) -> Iterator[None]:

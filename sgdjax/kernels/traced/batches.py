@@ -97,11 +97,21 @@ class Batches(Draws):
         with self.program.loop(0, self.size) as slot:
             self.loss.slopes(self._at(scores, slot), *self._examples(slot), self._at(out, slot))
 
+    def reweighted(self, numbers: Array, out: Array) -> None:
+        with self.program.loop(0, self.size) as slot:
+            weights = self.row_weights(self.first + slot)
+            with self.program.loop(0, self.classes * self.group, self.group) as index:
+                self._at(out, slot)[index] = (
+                    self._at(numbers, slot).load(index, self.group) * weights
+                )
+
     def mean_loss(self, scores: Array) -> Value:
         total = self.program.variable(self._zero(self.group))
         with self.program.loop(0, self.size) as slot:
             targets, weights = self._examples(slot)
             losses = self.loss.values(self._at(scores, slot), targets)
+            if self.recipe.has_row_weights:
+                losses = losses * self.row_weights(self.first + slot)
             total.value += (losses if weights is None else losses * weights) * (1 / self.size)
         return total.value
 

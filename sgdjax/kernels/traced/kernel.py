@@ -61,7 +61,7 @@ class TracedKernel(HostKernel):
         group = group_size(recipe, -(-seeds // cores), len(plan.stored) * recipe.classes)
         self.items = -(-seeds // group)
         total, remembered = self.items * group, recipe.length * (rule.table is not None)
-        own = self.arguments = data_arguments(problem) | {
+        own = self.arguments = data_arguments(problem, method.sampler) | {
             "values": padded_rows(problem, self.padded),
             "key_bits": np.resize(key_bits, (total, 2)),
             "vectors": aligned_zeros((total, len(plan.stored), *vector), recipe.dtype),

@@ -15,6 +15,7 @@ import numpy as np
 from ...base.precision import working_dtype
 from ...methods.base import Method
 from ...problems.linear import Linear
+from ...sampling import Importance
 from ..llvm.primitives import DTYPES, ELEMENTWISE, QUOTIENT
 from ..refusal import NoKernel
 from . import stand_ins as marks
@@ -61,9 +62,10 @@ class Traced(NamedTuple):
 class _Lowering(Analysis):
     """Turns the nodes that x depends on into operations and columns."""
 
-    def __init__(self, graph: Graph):
+    def __init__(self, graph: Graph, has_row_weights: bool):
         super().__init__(graph)
         self.require_supported()
+        self.has_row_weights = has_row_weights
         self.operations: list[Operation] = []
         self.places: dict[int, int] = {}  # of the nodes, among the operations
         self.columns: list[dict[Column, int]] = [{} for _ in TABLES]
@@ -99,6 +101,8 @@ class _Lowering(Analysis):
         if node.primitive in marks.MARKS:
             sources = [each for each in self.sources(place) if each not in self.tables]
             inputs = [self._read(each, self.x.shape) for each in sources]
+            if node.primitive is marks.REWEIGHTED and not self.has_row_weights:
+                return inputs[0]
             is_vector = node.primitive in (marks.COMBINED, marks.REFRESHED)
             return self._add(name, inputs, dtype, is_vector=is_vector)
         shape = node.shape if name in ELEMENTWISE else self.nodes[node.inputs[0]].shape
@@ -166,7 +170,7 @@ def _traced(structure: Any, outlines: tuple[Any, ...], _precision: np.dtype) -> 
     if closed.effects:
         raise NoKernel("the method's update has side effects")
     graph = Graph(closed)
-    lowering = _Lowering(graph)
+    lowering = _Lowering(graph, isinstance(method.sampler, Importance))
     return Traced(lowering.rule(), lowering.shared(), graph.constants)
 
 

@@ -41,6 +41,8 @@ DRAWN = _mark("drawn", _like)
 SCORES = _mark("scores", lambda x, rows: ShapedArray((*rows.shape, *x.shape[1:]), x.dtype))
 SLOPES = _mark("slopes", _like)
 MEAN_LOSS = _mark("mean_loss", lambda scores: ShapedArray((), scores.dtype))
+# A number for each draw, times the weight that the sampler gives its row.
+REWEIGHTED = _mark("reweighted", _like)
 # The sum of the drawn rows, each times its coefficient.
 COMBINED = _mark("combined", lambda each, width: ShapedArray((width, *each.shape[1:]), each.dtype))
 # Fresh slopes less their entries in a table. `exchanged` also writes them, one draw after another.
@@ -49,7 +51,7 @@ EXCHANGED = _mark("exchanged", _like)
 # The first word of `batch.key` as a float; and an old gradient, or if due the full one at a point.
 COIN = _mark("coin", lambda key_bits: ShapedArray((), np.float32))
 REFRESHED = _mark("refreshed", _like)
-MARKS = (SCORES, SLOPES, MEAN_LOSS, COMBINED, CHANGES, EXCHANGED, COIN, REFRESHED)
+MARKS = (SCORES, SLOPES, MEAN_LOSS, REWEIGHTED, COMBINED, CHANGES, EXCHANGED, COIN, REFRESHED)
 
 
 def _drawn(problem: Linear, batch: Batch) -> jax.Array:
@@ -63,7 +65,7 @@ def _slopes(x: jax.Array, rows: jax.Array) -> jax.Array:
 
 
 def _mean_row(coefficients: jax.Array, width: int) -> jax.Array:
-    total = COMBINED.bind(coefficients, width=width)
+    total = COMBINED.bind(REWEIGHTED.bind(coefficients), width=width)
     return total if len(coefficients) == 1 else total * (1 / len(coefficients))
 
 

@@ -22,7 +22,8 @@ from .shared import TABLES
 
 _ARITHMETIC = ELEMENTWISE | QUOTIENT
 _FOR_EACH_DRAW = [
-    mark.name for mark in (marks.SCORES, marks.SLOPES, marks.CHANGES, marks.EXCHANGED)
+    mark.name
+    for mark in (marks.SCORES, marks.SLOPES, marks.REWEIGHTED, marks.CHANGES, marks.EXCHANGED)
 ]
 _COLUMNS = {table.name: index for index, table in enumerate(TABLES)}
 
@@ -124,6 +125,8 @@ class Writer:
             batches.scores(self.vector(inputs[0]), self.stride, self.draws(place))
         elif name == marks.SLOPES.name:
             batches.slopes(self.draws(inputs[0]), self.draws(place))
+        elif name == marks.REWEIGHTED.name:
+            batches.reweighted(self.draws(inputs[0]), self.draws(place))
         elif name == marks.MEAN_LOSS.name:
             self.numbers[place] = batches.mean_loss(self.draws(inputs[0]))
         elif name == marks.COIN.name:
