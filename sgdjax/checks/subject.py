@@ -91,6 +91,8 @@ class Subject(Sampled):
 
     def theorem_claim(self, theorem: Theorem) -> Claim:
         bound = theorem.prove(self.given)
+        is_taken = bound.metric in self.setup.own_metrics
+        require(not is_taken, f"a function of yours is recorded as {bound.metric!r}; rename it")
         self._require_range()
         return self.bound_claim(bound)
 

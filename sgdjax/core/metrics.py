@@ -227,6 +227,12 @@ def _requested(problem: Problem, metrics: Any) -> dict[str, Callable[..., Any] |
     return found
 
 
+def own_names(problem: Problem, metrics: Any) -> tuple[str, ...]:
+    """The names among `metrics` that are the user's own functions."""
+    found = {} if metrics is None else _requested(problem, metrics)
+    return tuple(name for name, function in found.items() if function is not None)
+
+
 def resolve_metrics(problem: Problem, x0: PyTree | None, metrics: Any) -> Metrics:
     """`metrics=None` means each of the four pointwise metrics that makes sense for the problem."""
     is_default = metrics is None

@@ -1,7 +1,7 @@
 """`monte_carlo`: the host driver that runs many seeds and records them."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,7 @@ from ..base.settings import count
 from ..base.trees import PyTree, snapshot
 from ..core.arguments import MethodLike, MetricsLike, Steps
 from ..core.loop import Result, checked_method, checked_start, epoch_length, example_start, run
-from ..core.metrics import checked_steps, resolve_metrics
+from ..core.metrics import checked_steps, own_names, resolve_metrics
 from ..engines.base import Job
 from ..engines.devices import BY_SEED, Devices, Processes, checked_devices, over_seeds, seed_mesh
 from ..engines.driver import Driver, require_backend
@@ -184,7 +184,11 @@ def studies_side_by_side(
     key_bits, devices = hashing.bits_of_key(key), checked_devices(devices)
     # The study keeps these, and the caller may go on to change them.
     x0, key = snapshot((x0, key))
-    setups = [Setup(problem, method, x0, steps, progress=progress) for method in checked]
+    metrics = list(metrics) if isinstance(metrics, Iterator) else metrics
+    names = own_names(problem, metrics)
+    setups = [
+        Setup(problem, each, x0, steps, progress=progress, own_metrics=names) for each in checked
+    ]
     if is_tracing():
         if backend == "fused":
             raise ValueError("backend='fused' cannot run under jit, vmap or grad; use 'auto'.")

@@ -49,6 +49,8 @@ class Setup:
     is_writer: bool = True
     # A replay is as quiet as the run was.
     progress: bool = True
+    # The metrics that are the user's functions, of which one may be named like a built-in one.
+    own_metrics: tuple[str, ...] = ()
 
     def __deepcopy__(self, _: object) -> Self:
         """Nothing in it changes, and copies of its functions would be compiled again."""

@@ -66,3 +66,4 @@ def test_a_function_of_that_name_is_still_the_users_own():
     study = sj.monte_carlo(PROBLEM, METHOD, START, key=KEY, steps=STEPS, seeds=8, metrics=metrics)
     np.testing.assert_array_equal(study["tail_gap"][:, -1], study.x[:, 0])
     np.testing.assert_allclose(study["first"], study["tail_gap"] + study.steps, atol=1e-5)
+    assert "rename it" in sj.check(study, "tail_mean")["tail_mean"].reason
