@@ -25,7 +25,7 @@ class Table:
     `smoothness` is the problem's own L, which is infinite for the hinge.
     """
 
-    def __init__(self, host: HostLinear, row_weights: np.ndarray | float, smoothness: float):
+    def __init__(self, host: HostLinear, row_weights: np.ndarray | None, smoothness: float):
         self.host, self.smoothness, self.matrix = host, smoothness, host.matrix
         stored = host.matrix.nnz if is_sparse(host.matrix) else np.count_nonzero(host.matrix)
         if stored < _SPARSE_BELOW * host.length * host.width:
@@ -35,7 +35,7 @@ class Table:
         elif not is_sparse(host.matrix):
             stored = host.matrix.size
         self.transposed = self.matrix.T
-        self.gains = np.where(host.weights > 0, host.weights * row_weights, 0)
+        self.gains = host.weights if row_weights is None else host.weights * row_weights
         self.sizes = self.gains * host.row_norms_sq
         # Fetched once, since binding a module's method takes longer than a pass over small data.
         self.value, self.slope, self.cap = host.loss.value, host.loss.slope, host.loss.cap

@@ -33,14 +33,8 @@ class Run:
         # A column that no row uses stays at 0 if it starts there, and can be left out.
         if np.count_nonzero(x0[self.kept]) < np.count_nonzero(x0):
             compact, self.kept = host, slice(None)
-        self.x0, self.table = (
-            x0[self.kept],
-            Table(
-                compact,
-                1.0 if given.row_weights is None else given.row_weights,
-                constants(given.problem).smoothness,
-            ),
-        )
+        self.x0 = x0[self.kept]
+        self.table = Table(compact, given.row_weights, constants(given.problem).smoothness)
         self.path_fits = len(given._at) * x0.size <= MOST_PATH
 
     @functools.cached_property

@@ -12,9 +12,9 @@ from .anchor import Anchor, Table
 # The budget, in operations, is the larger of these two; a study's own cost grows with a pass too.
 MOST_WORK, LEAST_PASSES = 10**10, 300
 _WORK_PER_STEP = 250
-# An anchor serves until the path's distance from it costs this share of the noise...
+# An anchor serves until the path's distance from it costs this share of the noise, now or so far,
 _TOLERANCE = 1e-2
-# ...or the step size or the batch has changed by this share.
+# or until the step size or the batch has changed by this share.
 _CHANGE = 0.02
 # A move stops short of the lowest point in its direction, so that the path settles, unless the
 # tolerance would allow this many times the longest move there can be.
@@ -54,7 +54,7 @@ class Walk:
         self.table, self.wanted, self.path = table, np.unique(wanted), dict[int, np.ndarray]()
         self.last, self.passes, self.is_cut_short = 0, 0, False
         self._point, self._spread, self._upper, self._credit = x0, 0.0, np.inf, 0.0
-        self._cells: list[Cells] = []
+        self._travelled, self._cells = 0.0, list[Cells]()
         with np.errstate(all="ignore"):
             self._follow(stretches)
             self._visit(self._anchor(), np.zeros(1), np.zeros(1))
@@ -82,9 +82,10 @@ class Walk:
     def _steps_from(self, anchor: Anchor, step_sizes: np.ndarray, factors: np.ndarray) -> int:
         """How many steps this anchor serves. Any answer gives valid bounds."""
         table, first = self.table, step_sizes[0]
-        allowed = _TOLERANCE * (first * factors[0] * anchor.variance + anchor.rounding)
+        earlier = self._spread / self._travelled if self._travelled else 0.0
+        noise = max(first * factors[0] * anchor.variance, earlier) + anchor.rounding
         bending, count = anchor.bending(first), max(self.last, 1)
-        travel = np.sqrt(allowed / bending)
+        travel = np.sqrt(_TOLERANCE * noise / bending)
         if travel < _AT_REST * count * first and travel * table.contraction < _AT_REST:
             lowest = 1 / (bending / anchor.gradient_sq + table.host.l2)
             count = int(min(min(travel, _SHORT_OF * lowest) / first + 1, count))
@@ -139,6 +140,7 @@ class Walk:
             self.path[int(step)] = anchor.moved(travel[step - first], free_travel[step - first])
         self._point = anchor.moved(travel[-1], free_travel[-1])
         self._spread, self._upper = spreads[-1], descending[-1]
+        self._travelled += free_travel[-1]
 
     def _bregman(self, spread: np.ndarray, shift: float) -> np.ndarray:
         """The most by which E f lies above its tangent, from the spread alone."""

@@ -7,7 +7,8 @@ import pytest
 
 import sgdjax as sj
 from sgdjax.problems import losses
-from sgdjax.theory.band import anchor, walk
+from sgdjax.theory.band import anchor, band, spread, tail_mean, walk
+from sgdjax.theory.dynamics import Dynamics
 
 from .tiny import DIALS, LOSSES, Tiny
 
@@ -37,15 +38,23 @@ def drawn(kinds, monkeypatch):
         )
 
 
-def test_no_bound_is_exceeded_and_each_is_nearly_met(monkeypatch):
-    largest, covered = collections.defaultdict(float), set()
+def test_no_bound_is_exceeded(monkeypatch):
+    covered = set()
     for kind, ratios in drawn(range(216), monkeypatch):
         for name, ratio in ratios.items():
             assert ratio <= ROUNDED_ONE, (kind, name)
-            largest[name] = max(largest[name], ratio)
             covered.add(kind % len(LOSSES))
     assert len(covered) == len(LOSSES)
-    assert min(largest[name] for name in ("spread", "upper", "tail")) > 0.8
+
+
+def test_one_step_from_the_optimum_meets_the_bounds_exactly():
+    problem, method = sj.LeastSquares([[1.0], [1.0]], [1.0, -1.0]), sj.SGD(0.3)
+    found = [
+        spread(problem, method)(1) / 2,
+        band(problem, method)(1),
+        tail_mean(problem, method)(2),
+    ]
+    assert found == pytest.approx([0.3**2 / 2] * 3)
 
 
 @pytest.mark.slow
@@ -73,6 +82,7 @@ MISTAKES = {
     "the path stays at its anchor": (anchor.Anchor, "shift", lambda self, *_: 0 * self.slopes),
     "a long step contracts too": (walk, "drift_factor", lambda *_: 0.0),
     "the descent lemma has no noise": (anchor.Anchor, "climb", lambda *_: (0.0, 0.0)),
+    "every row is drawn alike": (Dynamics, "row_weights", None),
     "the tail inherits no spread": (walk.Walk, "_telescope", lambda *_: (0.0, 0.0)),
 }
 

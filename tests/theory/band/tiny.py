@@ -77,7 +77,7 @@ class Tiny:
         )
         self.x0 = turn(self.rows.shape[1], self.targets.shape[1]) * 2 / scale**0.5
 
-        sampler = self._choose_sampler(pick.integers(4), turn(length))
+        sampler = self._choose_sampler(pick.integers(6), turn(length))
         self.steps = min(int(np.log(5000) / np.log(max(len(self.chances), 2))), 12)
         changes = np.resize(turn(6), self.steps) * (pick.random() < 0.5)
         sizes = np.exp(1.5 * turn() + changes / 2) / scale * (changes > -1.5)
@@ -89,14 +89,19 @@ class Tiny:
     def _choose_sampler(self, choice, dials):
         """Set each possible batch's weights on the rows, and its chance."""
         length = len(self.rows)
+        # Multiples of 1/64 of the mean, which the sampler's table holds exactly.
+        odds = 1 + np.diff(np.rint(63 * length * np.cumsum([0, *softmax(dials)])))
         sampler, batches = [
+            (sj.Importance(odds), itertools.product(range(length))),
+            (sj.Importance(odds, 2), itertools.product(range(length), repeat=2)),
             (sj.WithReplacement(1), itertools.product(range(length))),
             (sj.WithReplacement(1), itertools.product(range(length))),
             (sj.WithReplacement(2), itertools.product(range(length), repeat=2)),
             (sj.WithoutReplacement(2), itertools.combinations(range(length), 2)),
         ][choice]
-        self.batches = np.array([np.eye(length)[list(each)].mean(axis=0) for each in batches])
-        self.chances = np.full(len(self.batches), 1 / len(self.batches))
+        batches, odds = np.array(list(batches)), odds / 64 if choice < 2 else np.ones(length)
+        self.batches = np.eye(length)[batches].mean(axis=1) / odds
+        self.chances = odds[batches].prod(axis=1) / odds[batches].prod(axis=1).sum()
         return sampler
 
     def paths(self):
