@@ -18,9 +18,11 @@ from ..theory.curves import Bound
 from .claims import Ceiling, Claim, PathCeiling
 
 _ROUNDINGS = 64
+# A study that records `position` under this name spares the spread a second run.
+ITERATES = "(iterates)"
 
 
-def _position(x: PyTree) -> PyTree:
+def position(x: PyTree) -> PyTree:
     return x
 
 
@@ -116,7 +118,7 @@ class Sampled:
             with np.errstate(all="ignore"):
                 return ceiling.measure(column, np.asarray(x, np.float64))
 
-        return _position if is_tracing() else HostMetric(measure)
+        return position if is_tracing() else HostMetric(measure)
 
     def recorded_for(self, claims: list[Claim]) -> list[list[Array]]:
         """What each ceiling needs. All that the study lacks comes from one more run of it."""
@@ -124,7 +126,9 @@ class Sampled:
         replayable = (*BUILT_IN, *study.setup.problem.metric_names) if study.setup else ()
         for ceiling in (ceiling for claim in claims for ceiling in claim.ceilings):
             name = names[ceiling] = ceiling.metric
-            if ceiling.measure is not None:
+            if ceiling.measure is not None and ITERATES in study.values:
+                names[ceiling] = ITERATES
+            elif ceiling.measure is not None:
                 name = names[ceiling] = f"{name} ({len(names)})"
                 missing[name] = {name: self._recorder(ceiling)}
             elif name not in study.values and name in replayable:

@@ -10,13 +10,19 @@ from typing import Any
 
 import jax
 
+from ..base.guarantees import HypothesesNotMet
 from ..base.settings import count
+from ..base.tables import Table
 from ..checks.check import check
-from ..core.metrics import RUNNING_GRADIENT, resolve_metrics
+from ..checks.sampled import ITERATES, position
+from ..checks.slack import slack
+from ..core.arguments import MetricsLike
+from ..core.metrics import RUNNING_GRADIENT, TAIL_GAP, resolve_metrics
 from ..engines.memory import require_memory
 from ..methods.base import Method
 from ..plot.comparisons import comparison as plot_comparison
 from ..plot.convergence import convergence as plot_convergence
+from ..problems.linear import Linear
 from ..storage.fingerprints import state_outline
 from ..studies.monte_carlo import MAX_SEEDS, monte_carlo
 from ..studies.study import Study
@@ -27,6 +33,10 @@ from . import methods
 from .outputs import Outputs
 from .parser import EPOCHS, LEAST_GRADIENTS
 from .problems import Task, load_task
+from .summary import summary
+
+# At about 50 recorded steps, this many entries of x over all seeds take 200 MB in float64.
+_ITERATE_ENTRIES = 500_000
 
 
 def _run_options(options: argparse.Namespace) -> dict[str, Any]:
@@ -67,6 +77,24 @@ def _tested(
     return results
 
 
+def _metrics(options: argparse.Namespace, problem: Linear) -> MetricsLike:
+    """All that `check` will ask for, so that the seeds run once."""
+    names = [*resolve_metrics(problem, None, None).names, *[RUNNING_GRADIENT] * problem.is_smooth]
+    has_band = options.method in ("sgd", "gd") and problem.has_rows and "gap" in names
+    # A checkpoint is tied to its metrics, which are the same in every release.
+    if options.checkpoint is not None or not has_band:
+        return names
+    fits = options.seeds * math.prod(problem.shape) <= _ITERATE_ENTRIES
+    return [*names, TAIL_GAP, *[{ITERATES: position}] * fits]
+
+
+def _slack_table(study: Study, task: Task) -> Table:
+    try:
+        return slack(study, constants=task.stated or None).table()
+    except HypothesesNotMet as reason:
+        return Table([], [], notes=[f"There is no slack to explain: {reason}."])
+
+
 def run_study(options: argparse.Namespace) -> int:
     outputs, run = Outputs(options), _run_options(options)
     task = load_task(options)
@@ -75,19 +103,23 @@ def run_study(options: argparse.Namespace) -> int:
     method, origin = methods.chosen_method(options, problem, run["key"])
     task = dataclasses.replace(task, notes=[*task.notes, *filter(None, [origin])])
     plan = _budget(options, task).plan(problem, method, None)
-    outputs.show(task.table())
-
-    metrics = list(resolve_metrics(problem, None, None).names)
-    metrics += [RUNNING_GRADIENT] * problem.is_smooth
-    study = monte_carlo(
+    metrics = _metrics(options, problem)
+    recorded = monte_carlo(
         problem, method, metrics=metrics, checkpoint=options.checkpoint, **plan, **run
     )
+    values = {name: each for name, each in recorded.values.items() if name != ITERATES}
+    study = dataclasses.replace(recorded, values=values)
     if options.save is not None:
         study.save(options.save)
-    outputs.show(study.table())
-    report = check(study, constants=task.stated or None)
-    outputs.show(report.table())
+    report = check(recorded, constants=task.stated or None)
+    sentences = summary(options.method, task.subject, study, report)
+    outputs.tell(sentences)
+    for table in (task.table(), study.table(), report.table(options.full)):
+        outputs.show(table)
+    if options.slack:
+        outputs.show(_slack_table(study, task))
     results = {
+        "summary": sentences,
         "data": task.to_dict(),
         "study": study.to_dict(),
         "check": report.to_dict(),

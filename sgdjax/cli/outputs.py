@@ -4,6 +4,7 @@ import argparse
 import io
 import json
 import sys
+import textwrap
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 JSON_VERSION = 1
+_WRAPPER = textwrap.TextWrapper(100, break_long_words=False, break_on_hyphens=False)
 # A checkpoint needs no suffix to protect other files: it refuses whatever it did not write.
 _SUFFIXES = {
     "plot": (".png", ".svg", ".pdf"),
@@ -56,12 +58,18 @@ class Outputs:
                     f"--{flag} {given!r} {harm}; use a name that ends in {' or '.join(suffixes)}."
                 )
             self.paths[flag] = taken[f"the file of --{flag}"] = path
+        self.sentences: list[str] = []
         self.tables: list[Table] = []
 
     def _print(self, text: str) -> None:
         # A console without Unicode shows an escape for γ, where `print` would fail.
         encoding = sys.stdout.encoding or "utf-8"
         print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+
+    def tell(self, sentences: list[str]) -> None:
+        self.sentences = [printable(each) for each in sentences]
+        if not self.prints_json:
+            self._print("".join(f"{_WRAPPER.fill(each)}\n" for each in self.sentences))
 
     def show(self, table: Table) -> None:
         self.tables.append(table)
@@ -89,7 +97,7 @@ class Outputs:
     def _write_pictures(self, title: str, draw: "Callable[[Axes], Axes]") -> None:
         from matplotlib.figure import Figure
 
-        figure = Figure(figsize=(8, 5), dpi=130, layout="constrained")
+        figure = Figure(figsize=(8, 5.5), dpi=130, layout="constrained")
         ax = draw(figure.add_subplot())
 
         def rendered(form: str) -> bytes:
@@ -102,5 +110,7 @@ class Outputs:
         if "html" in self.paths:
             footer = ", ".join(f"{name} {number}" for name, number in versions().items())
             description = f"A plot of {ax.get_ylabel()} against {ax.get_xlabel()}"
-            page = html_page(title, self.tables, rendered("svg"), description, footer)
+            page = html_page(
+                title, self.sentences, self.tables, rendered("svg"), description, footer
+            )
             self._write("html", page.encode())

@@ -26,13 +26,19 @@ _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 
 
 def html_page(
-    title: str, tables: Sequence[Table], plot_svg: bytes, plot_text: str, footer: str
+    title: str,
+    sentences: Sequence[str],
+    tables: Sequence[Table],
+    plot_svg: bytes,
+    plot_text: str,
+    footer: str,
 ) -> str:
-    """The first table, the plot, then the other tables."""
+    """The sentences, the plot, then the tables."""
     source = f"data:image/svg+xml;base64,{base64.b64encode(plot_svg).decode()}"
-    first, *others = (table._repr_html_() for table in tables)
+    opening = "".join(f"<p>{escaped(sentence)}</p>" for sentence in sentences)
     image = f'<img src="{source}" alt="{html.escape(printable(plot_text))}">'
-    sections = "\n".join(f"<section>{part}</section>" for part in (first, image, *others))
+    parts = (opening + image, *(table._repr_html_() for table in tables))
+    sections = "\n".join(f"<section>{part}</section>" for part in parts)
     return f"""<!DOCTYPE html>
 <html lang="en">
 <head>

@@ -170,6 +170,8 @@ def _add_study(parser: argparse.ArgumentParser) -> None:
         help="check the theorems with your own constants, such as variance_bound=2",
     )
     add = _add_output(parser, "study")
+    add("--full", action="store_true", help="list vacuous bounds and unmet hypotheses too")
+    add("--slack", action="store_true", help="measure why the classical recursion is loose")
     add("--save", metavar="PATH", help="write the study for load_study")
 
 

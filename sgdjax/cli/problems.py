@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import warnings
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -66,6 +67,7 @@ def _has_uneven_scales(features: object) -> bool:
 @dataclasses.dataclass(frozen=True)
 class Task:
     source: str
+    subject: str
     is_standardized: bool
     problem: Linear
     test: Linear | None
@@ -182,4 +184,6 @@ def load_task(options: argparse.Namespace) -> Task:
     stated = dict(vars(options).get("constants") or ())
     if stated:
         notes.append(f"Taken from --constants, not from the data: {', '.join(stated)}.")
-    return Task(options.file, standardize, problem, test, stated, notes)
+    size = f"{problem.num_examples:,} × {problem.num_features:,}"
+    subject = f"{Path(options.file).name} ({size}) with the {loss} loss"
+    return Task(options.file, subject, standardize, problem, test, stated, notes)
