@@ -23,16 +23,17 @@ from ..methods.base import Method
 from ..plot.comparisons import comparison as plot_comparison
 from ..plot.convergence import convergence as plot_convergence
 from ..problems.linear import Linear
+from ..problems.quadratic import Quadratic
 from ..storage.fingerprints import state_outline
 from ..studies.monte_carlo import MAX_SEEDS, monte_carlo
 from ..studies.study import Study
 from ..tuning.budget import Budget, checked_budget
 from ..tuning.compare import compare
 from ..tuning.default_steps import MakeMethod, tuning_grid
-from . import methods
+from . import methods, quadratic
 from .outputs import Outputs
-from .parser import EPOCHS, LEAST_GRADIENTS
-from .problems import Task, load_task
+from .parser import COMPARED, EPOCHS, LEAST_GRADIENTS
+from .problems import Task, data_task
 from .summary import summary
 
 # At about 50 recorded steps, this many entries of x over all seeds take 200 MB in float64.
@@ -48,9 +49,20 @@ def _run_options(options: argparse.Namespace) -> dict[str, Any]:
     }
 
 
+def _task(options: argparse.Namespace, names: list[str]) -> Task:
+    is_quadratic = quadratic.is_asked_for(options)
+    task = quadratic.quadratic_task(options, names) if is_quadratic else data_task(options)
+    _require_room(options, task, names)
+    stated = dict(vars(options).get("constants") or ())
+    notes = [f"Taken from --constants, not from the problem: {', '.join(stated)}."] * bool(stated)
+    return dataclasses.replace(task, stated=stated, notes=task.notes + notes)
+
+
 def _budget(options: argparse.Namespace, task: Task) -> Budget:
     if options.steps is not None:
         return checked_budget(options.steps, None)
+    if not task.problem.has_rows:
+        return checked_budget(None, quadratic.GRADIENTS)
     rows = task.problem.num_examples
     if options.epochs is None:
         return checked_budget(None, max(EPOCHS[options.command] * rows, LEAST_GRADIENTS))
@@ -62,8 +74,8 @@ def _require_room(options: argparse.Namespace, task: Task, names: list[str]) -> 
     problem = task.problem
     for name in set(names) & set(methods.SELF_SCALING):
         state_outline(problem, methods.factory(name, options, problem)(), None)
-    needed = 2 * options.seeds * math.prod(problem.shape) * problem.dtype.itemsize
-    subject = f"--seeds {options.seeds:,} with {problem.num_features:,} features"
+    needed = 2 * options.seeds * math.prod(problem.shape) * (8 if options.x64 else 4)
+    subject = f"--seeds {options.seeds:,} with {task.features:,} features"
     require_memory(needed, subject, "use fewer seeds, renumber the features")
 
 
@@ -77,7 +89,7 @@ def _tested(
     return results
 
 
-def _metrics(options: argparse.Namespace, problem: Linear) -> MetricsLike:
+def _metrics(options: argparse.Namespace, problem: Linear | Quadratic) -> MetricsLike:
     """All that `check` will ask for, so that the seeds run once."""
     names = [*resolve_metrics(problem, None, None).names, *[RUNNING_GRADIENT] * problem.is_smooth]
     has_band = options.method in ("sgd", "gd") and problem.has_rows and "gap" in names
@@ -97,9 +109,8 @@ def _slack_table(study: Study, task: Task) -> Table:
 
 def run_study(options: argparse.Namespace) -> int:
     outputs, run = Outputs(options), _run_options(options)
-    task = load_task(options)
+    task = _task(options, [options.method])
     problem = task.problem
-    _require_room(options, task, [options.method])
     method, origin = methods.chosen_method(options, problem, run["key"])
     task = dataclasses.replace(task, notes=[*task.notes, *filter(None, [origin])])
     plan = _budget(options, task).plan(problem, method, None)
@@ -132,19 +143,20 @@ def run_study(options: argparse.Namespace) -> int:
 
 def run_compare(options: argparse.Namespace) -> int:
     outputs, run = Outputs(options), _run_options(options)
-    labels = [label for label, _, _ in options.methods]
+    usual = quadratic.COMPARED if quadratic.is_asked_for(options) else COMPARED
+    listed = options.methods or [(name, name, None) for name in usual]
+    labels = [label for label, _, _ in listed]
     if len(set(labels)) < max(len(labels), 2):
         raise ValueError(
             f"--methods {','.join(labels)!r} must list two or more, each once; try sgd,adam."
         )
-    names = [name for _, name, _ in options.methods]
+    names = [name for _, name, _ in listed]
     methods.refuse_unread_flags(options, names)
-    task = load_task(options)
-    _require_room(options, task, names)
+    task = _task(options, names)
     entries: dict[str, Method | MakeMethod] = {}
     grids = {}
-    for label, name, step in options.methods:
-        schedule = options.schedule or methods.schedule_for(step)
+    for label, name, step in listed:
+        schedule = methods.schedule_for(options, task.problem, step)
         make_method = methods.factory(name, options, task.problem, schedule)
         if step is not None or name in methods.SELF_SCALING:
             entries[label] = make_method(step)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
+import numpy as np
 
 from .. import schedules
 from ..base.guarantees import HypothesesNotMet
@@ -17,22 +18,32 @@ from ..methods.second_order import SGDQN, SecondOrderSGD
 from ..methods.sgd import SGD
 from ..methods.split_lasso import SplitLasso
 from ..methods.variance_reduced import SAGA, SVRG
-from ..problems.base import constants
+from ..problems.base import Problem, constants
 from ..problems.linear import Linear
-from ..sampling import Cyclic, Reshuffle, Sampler, WithoutReplacement, WithReplacement
+from ..sampling import (
+    Cyclic,
+    Importance,
+    Reshuffle,
+    Sampler,
+    ShuffleOnce,
+    WithoutReplacement,
+    WithReplacement,
+)
 from ..tuning.default_steps import MakeMethod, first_step, longest_covered
 
-SAMPLERS: dict[str, Callable[[int], Sampler]] = {
+SAMPLERS: dict[str, Callable[[int], Sampler] | None] = {
     "with-replacement": WithReplacement,
     "without-replacement": WithoutReplacement,
     "reshuffle": Reshuffle,
+    "shuffle-once": ShuffleOnce,
     "cyclic": Cyclic,
+    "importance": None,  # It needs the problem.
 }
 _SAMPLING = ("sampler", "batch_size")
 # Each method's class, or None for optax's optimiser of that name, and the flags that it reads.
 METHODS: dict[str, tuple[MakeMethod | None, tuple[str, ...]]] = {
-    "sgd": (SGD, (*_SAMPLING, "schedule", "momentum")),
-    "asgd": (SGD, (*_SAMPLING, "schedule", "momentum", "average_from")),
+    "sgd": (SGD, (*_SAMPLING, "schedule", "momentum", "nesterov")),
+    "asgd": (SGD, (*_SAMPLING, "schedule", "momentum", "nesterov", "average_from")),
     "saga": (SAGA, _SAMPLING),
     "svrg": (SVRG, (*_SAMPLING, "refresh_probability")),
     "gd": (GD, ()),
@@ -44,7 +55,7 @@ METHODS: dict[str, tuple[MakeMethod | None, tuple[str, ...]]] = {
     "adagrad": (None, _SAMPLING),
     "rmsprop": (None, _SAMPLING),
 }
-_OWN_KEYWORDS = ("momentum", "refresh_probability", "damping", "skip")
+_OWN_KEYWORDS = ("momentum", "nesterov", "refresh_probability", "damping", "skip")
 # Their matrix gain sets the scale, so their own default step suits every problem.
 SELF_SCALING = ("newton", "2sgd")
 
@@ -58,9 +69,11 @@ def refuse_unread_flags(options: argparse.Namespace, names: Iterable[str]) -> No
                 f"--{flag.replace('_', '-')} does not apply to {', '.join(names)}, only to "
                 f"{', '.join(readers)}; leave it out."
             )
+    if options.nesterov and not options.momentum:
+        raise ValueError("--nesterov is a kind of momentum; add --momentum, such as 0.9.")
 
 
-def _scheduled(schedule: str, name: str, problem: Linear, first: float) -> Setting:
+def _scheduled(schedule: str, name: str, problem: Problem, first: float) -> Setting:
     if schedule == "constant":
         return first
     if schedule == "bottou":
@@ -74,17 +87,27 @@ def _scheduled(schedule: str, name: str, problem: Linear, first: float) -> Setti
     return schedules.decreasing(1 / first, constants(problem).strong_convexity)
 
 
+def _sampler(options: argparse.Namespace, problem: Problem) -> Sampler:
+    build, size = SAMPLERS[options.sampler or "with-replacement"], options.batch_size or 1
+    if build is not None:
+        return build(size)
+    assert isinstance(problem, Linear)
+    # These make the theorems' constant least: L_max where there is one, else the gradients' size.
+    norms = np.sqrt(problem.linear_model().row_norms_sq)
+    sizes = constants(problem).example_smoothness if problem.is_smooth else norms
+    # An empty row must be drawn too.
+    return Importance(np.maximum(sizes, np.mean(sizes) / 1000 or 1), size)
+
+
 def factory(
-    name: str, options: argparse.Namespace, problem: Linear, schedule: str = "constant"
+    name: str, options: argparse.Namespace, problem: Problem, schedule: str = "constant"
 ) -> MakeMethod:
     """The method as a function of its first step size."""
     build, flags = METHODS[name]
     given = {flag: vars(options)[flag] for flag in _OWN_KEYWORDS if flag in flags}
     settings = {flag: value for flag, value in given.items() if value is not None}
     if "sampler" in flags:
-        settings["sampler"] = SAMPLERS[options.sampler or "with-replacement"](
-            options.batch_size or 1
-        )
+        settings["sampler"] = _sampler(options, problem)
 
     def make_method(step_size: Any = None) -> Method:
         if build is None:
@@ -102,12 +125,12 @@ def factory(
 
 
 def chosen_method(
-    options: argparse.Namespace, problem: Linear, key: jax.Array
+    options: argparse.Namespace, problem: Problem, key: jax.Array
 ) -> tuple[Method, str]:
     """The method of `sgdjax study`, and a sentence on where its step came from."""
     name, given = options.method, options.step_size
     refuse_unread_flags(options, [name])
-    make_method = factory(name, options, problem, options.schedule or schedule_for(given))
+    make_method = factory(name, options, problem, schedule_for(options, problem, given))
     if given is not None or name in SELF_SCALING:
         return make_method(given), ""
     try:
@@ -116,11 +139,11 @@ def chosen_method(
         cap = None
     step = first_step(problem, factory(name, options, problem), cap, key)
     told = f"{step.origin}; --step-size sets another."
-    if name == "sgd" and cap and options.schedule is None:
+    if name == "sgd" and cap and options.schedule is None and problem.has_rows:
         told += " The theorems for a fixed step need --schedule constant."
     return make_method(step.size), told
 
 
-def schedule_for(given_step: float | None) -> str:
-    """Without --schedule, a step size that the user names is taken at its word."""
-    return "bottou" if given_step is None else "constant"
+def schedule_for(options: argparse.Namespace, problem: Problem, given_step: float | None) -> str:
+    """A step size that the user names is taken at its word, and the textbook's step is fixed."""
+    return options.schedule or ("bottou" if given_step is None and problem.has_rows else "constant")

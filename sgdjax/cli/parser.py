@@ -6,14 +6,19 @@ import importlib.metadata
 import math
 import re
 from collections.abc import Callable
+from typing import Any
 
 from ..data.builtin import NAMES
+from . import quadratic
 from .methods import METHODS, SAMPLERS
 from .problems import CONSTANTS, LOSSES
 
 # A comparison runs ten studies of each method, so it gets fewer epochs.
 EPOCHS, SEEDS = {"study": 10, "compare": 3}, {"study": 256, "compare": 64}
 LEAST_GRADIENTS = 10_000
+COMPARED = ("sgd", "asgd", "saga", "svrg", "adam", "adagrad")
+# None where it was not given, so that it can be refused where it does not apply.
+_SWITCH: dict[str, Any] = {"action": "store_true", "default": None}
 _Add = Callable[..., argparse.Action]
 
 
@@ -36,6 +41,8 @@ _positive = _number("a positive number", lambda value: value > 0)
 _nonnegative = _number("zero or a positive number", lambda value: value >= 0)
 _count = _number("a whole number from 1 to 2,147,483,647", lambda value: 1 <= value < 2**31, int)
 _index = _number("a whole number from 0 to 2,147,483,647", lambda value: 0 <= value < 2**31, int)
+_dimension = _number("a whole number from 1 to 1,000,000", lambda value: 1 <= value <= 10**6, int)
+_ratio = _number("a number from 1 to 1e12", lambda value: 1 <= value <= 1e12)
 
 
 def _column(text: str) -> str | int:
@@ -79,13 +86,14 @@ def _add_data(parser: argparse.ArgumentParser) -> None:
         nargs="?",
         default="breast_cancer",
         metavar="FILE",
-        help=f"a LIBSVM, CSV, TSV or .npz file, or one of {', '.join(NAMES)} (default: the first)",
+        help=f"a LIBSVM, CSV, TSV or .npz file, or one of {', '.join(NAMES)} (default: the first), "
+        f"or {quadratic.NAME} for a function plus noise",
     )
     add("--test", metavar="FILE", help="examples on which to measure the last iterates")
     add("--target", type=_column, metavar="COLUMN", help="a table's targets, by name or position")
     add("--columns", type=_listed(_column), metavar="A,B", help="the features (default: the rest)")
     add("--standardize", action=either, help="centre and scale features (default: if built in)")
-    add("--drop-missing", action="store_true", help="drop the rows with a missing value")
+    add("--drop-missing", **_SWITCH, help="drop the rows with a missing value")
     add("--header", action=either, help="whether a table's first row names its columns")
     add("--decimal", choices=(".", ","), metavar="MARK", help="a table's decimal mark, . or ,")
     add("--separator", type=_separator, metavar="MARK", help="between cells: ';', tab or space")
@@ -96,9 +104,19 @@ def _add_problem(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("problem").add_argument
     add("--loss", choices=LOSSES, metavar="LOSS", help=f"{', '.join(LOSSES)} (default: by targets)")
     add("--l2", type=_nonnegative, help="the ridge penalty (default: 0.01, or 0 with --l1)")
-    add("--l1", type=_nonnegative, default=0.0, help="the lasso penalty (default: 0)")
-    add("--intercept", action="store_true", help="fit an unpenalised intercept")
+    add("--l1", type=_nonnegative, help="the lasso penalty (default: 0)")
+    add("--intercept", **_SWITCH, help="fit an unpenalised intercept")
     add("--threshold", type=_positive, metavar="H", help="where huber turns linear (default: 1)")
+    add, told = parser.add_argument_group(quadratic.NAME).add_argument, "{} (default: {:g})".format
+    size, condition, noise = quadratic.DEFAULTS.values()
+    add("--dimension", type=_dimension, metavar="D", help=told("the length of x", size))
+    add(
+        "--condition",
+        type=_ratio,
+        metavar="K",
+        help=told("the largest curvature over the least", condition),
+    )
+    add("--noise", type=_nonnegative, metavar="S", help=told("a coordinate's deviation", noise))
 
 
 def _add_method_settings(add: _Add) -> None:
@@ -106,7 +124,7 @@ def _add_method_settings(add: _Add) -> None:
         "--schedule",
         choices=("bottou", "constant", "decreasing"),
         help="how the steps of sgd, asgd and split-lasso fall (default: bottou, unless a step "
-        "size is given)",
+        "size is given or the problem is the quadratic)",
     )
     add("--batch-size", type=_count, metavar="N", help="examples a step (default: 1)")
     add(
@@ -116,6 +134,7 @@ def _add_method_settings(add: _Add) -> None:
         help=f"{', '.join(SAMPLERS)} (default: first)",
     )
     add("--momentum", type=_nonnegative, metavar="BETA", help="heavy ball, for sgd and asgd")
+    add("--nesterov", **_SWITCH, help="make that momentum Nesterov's")
     add(
         "--average-from",
         type=_index,
@@ -180,10 +199,9 @@ def _add_compare(parser: argparse.ArgumentParser) -> None:
     add(
         "--methods",
         type=_listed(_method_and_step),
-        default="sgd,asgd,saga,svrg,adam,adagrad",
         metavar="A,B=0.1",
         help=f"among {', '.join(METHODS)}; each is tuned unless it is given a step size "
-        "(default: %(default)s)",
+        f"(default: {','.join(COMPARED)}, as far as they apply)",
     )
     add("--tune", type=_listed(_positive), metavar="0.1,1", help="step sizes to try for each")
     add("--tuning-seeds", type=_count, default=16, metavar="N", help="runs a step (default: 16)")

@@ -16,6 +16,7 @@ from ..problems import learners
 from ..problems.base import constants, optimum
 from ..problems.facts import NoOptimum, Optimum
 from ..problems.linear import Linear
+from ..problems.quadratic import Quadratic
 from ..studies.statistics import hall_interval
 from ..studies.study import Study
 
@@ -28,7 +29,7 @@ LOSSES: dict[str, type[Linear]] = {
     "squared-hinge": learners.SquaredHinge,
     "perceptron": learners.Perceptron,
 }
-_READING = ("target", "columns", "drop_missing", "header", "decimal", "separator", "skip_rows")
+READING = ("target", "columns", "drop_missing", "header", "decimal", "separator", "skip_rows")
 _MOST_CLASSES = 10
 _UNEVEN_SCALES = 100
 CONSTANTS = {
@@ -68,11 +69,16 @@ def _has_uneven_scales(features: object) -> bool:
 class Task:
     source: str
     subject: str
-    is_standardized: bool
-    problem: Linear
-    test: Linear | None
-    stated: dict[str, float]
+    problem: Linear | Quadratic
     notes: list[str]
+    is_standardized: bool = False
+    test: Linear | None = None
+    stated: dict[str, float] = dataclasses.field(default_factory=dict)
+
+    @property
+    def features(self) -> int:
+        problem = self.problem
+        return problem.num_features if isinstance(problem, Linear) else problem.shape[0]
 
     @property
     def best(self) -> Optimum | None:
@@ -92,7 +98,13 @@ class Task:
         if best is None:
             notes.append("There is no certified optimum, so the gap f - f* cannot be measured.")
         else:
-            rows.append(["f*", f"{best.value:.10g}", f"certified to {best.certificate:.0e}"])
+            rows.append(
+                [
+                    "f*",
+                    f"{best.value:.10g}",
+                    f"certified to {best.certificate:.0e}" if best.certificate else "exact",
+                ]
+            )
         title = f"{self.source}{', standardised' * self.is_standardized}: {self.problem!r}"
         return Table(["constant", "value", ""], rows, title, notes)
 
@@ -100,8 +112,8 @@ class Task:
         best = self.best
         return {
             "source": self.source,
-            "rows": self.problem.num_examples,
-            "features": self.problem.num_features,
+            "rows": self.problem.num_examples if self.problem.has_rows else None,
+            "features": self.features,
             "standardized": self.is_standardized,
             "problem": repr(self.problem),
             "constants": self.constants(),
@@ -123,7 +135,8 @@ class Task:
         return found
 
     def test_table(self, source: str, results: list[dict[str, Any]]) -> Table:
-        error = "mean squared error" if self.problem.classes is None else "share misclassified"
+        assert self.test is not None
+        error = "mean squared error" if self.test.classes is None else "share misclassified"
         rows = [
             [
                 None if key in ("low", "high") and np.isinf(cell) else cell
@@ -141,9 +154,9 @@ def _on_test(test: Linear, x: jax.Array) -> tuple[jax.Array, jax.Array]:
     return jax.lax.map(lambda own: (test.error(own), test.risk(own)), x)
 
 
-def load_task(options: argparse.Namespace) -> Task:
+def data_task(options: argparse.Namespace) -> Task:
     standardize = options.file in NAMES if options.standardize is None else options.standardize
-    reading = {name: vars(options)[name] for name in _READING}
+    reading = {name: vars(options)[name] for name in READING}
     with warnings.catch_warnings(record=True, action="always", category=UserWarning) as doubts:
         data = load_data(options.file, standardize=standardize, **reading)
     loss, notes = options.loss, [str(doubt.message) for doubt in doubts]
@@ -163,7 +176,8 @@ def load_task(options: argparse.Namespace) -> Task:
             f"{data.targets.tolist()[0]!r}; use softmax, or another --target."
         )
     l2 = options.l2 if options.l2 is not None else 0.0 if options.l1 else 0.01
-    settings = {"l2": l2, "l1": options.l1, "intercept": options.intercept}
+    settings: dict[str, Any] = {"l2": l2, "l1": options.l1 or 0.0}
+    settings["intercept"] = bool(options.intercept)
     if options.threshold is not None:
         if loss != "huber":
             raise ValueError(f"--threshold does not apply to {loss}; add --loss huber.")
@@ -181,9 +195,6 @@ def load_task(options: argparse.Namespace) -> Task:
             test = problem.with_data(held_out.features, held_out.targets)
         except ValueError as error:
             raise ValueError(f"in the test file, {error}") from None
-    stated = dict(vars(options).get("constants") or ())
-    if stated:
-        notes.append(f"Taken from --constants, not from the data: {', '.join(stated)}.")
     size = f"{problem.num_examples:,} × {problem.num_features:,}"
     subject = f"{Path(options.file).name} ({size}) with the {loss} loss"
-    return Task(options.file, subject, standardize, problem, test, stated, notes)
+    return Task(options.file, subject, problem, notes, standardize, test)

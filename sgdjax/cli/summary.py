@@ -15,42 +15,49 @@ def _counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
+def _short(number: float) -> str:
+    return f"{float(f'{number:.3g}'):,g}"
+
+
 def _outcome(study: Study) -> str:
     if lost := int(study.diverged.sum()):
         return f"{lost:,} of {_counted(study.seeds, 'seed')} diverged; try a smaller --step-size."
     metric = "gap" if "gap" in study.values else "objective"
     (first, *_, last), (low, high) = study.mean(metric), study._mean_interval(metric)
     subject = "gap to the optimum" if metric == "gap" else metric
-    told = f"The mean {subject} {'fell' if last < first else 'went'} from {first:.3g} to {last:.3g}"
+    told = f"The mean {subject} {'fell' if last < first else 'went'} from {_short(first)} to {_short(last)}"
     if metric == "gap" and study.below_resolution()[-1]:
         return f"{told}, which is within rounding of 0."
     if study._rare_paths(metric).in_doubt[-1]:
         return f"{told}, but rare paths carry that mean, so it is in doubt."
     return (
-        told + f" (95% interval: {low[-1]:.3g} to {high[-1]:.3g})" * bool(low[-1] < high[-1]) + "."
+        told
+        + f" (95% interval: {_short(low[-1])} to {_short(high[-1])})"
+        * bool(low[-1] < high[-1] < np.inf)
+        + "."
     )
 
 
 def _claim(verdict: Verdict, last_step: int) -> str:
     """What one result says of the gap at the last step that it reached."""
-    step, bound = verdict.steps[-1], f"{verdict.bound[-1]:.3g}"
+    step, bound = verdict.steps[-1], _short(verdict.bound[-1])
     when = "at the end" if step == last_step else f"at step {step:,}"
     if verdict.name == EXACT:
         return f"The exact mean gap {when} is {bound}."
     if verdict.lower is not None:
-        return f"The proven band {when} runs from {verdict.lower[-1]:.3g} to {bound}."
+        return f"The proven band {when} runs from {_short(verdict.lower[-1])} to {bound}."
     ratio = verdict.ratio or 0
-    times = f", {ratio:,.{ratio < 100:d}f} times the measurement" * bool(1 <= ratio < 1e6)
+    times = f", {ratio:,.{ratio < 100:d}f} times the measurement" * bool(1.1 <= ratio < 1e6)
     if verdict.metric == TAIL_GAP:
         span = (
             "the second half of the run"
             if step == last_step
             else f"steps {step // 2:,} to {step:,}"
         )
-        return f"Over {span} the mean gap is proven to be at most {bound}{times}."
-    kind = "classical" if verdict.name == _CLASSICAL else verdict.name
-    floor = f"; its noise floor is {verdict.noise_floor:.3g}" if verdict.noise_floor else ""
-    return f"The {kind} bound {when} is {bound}{times}{floor}."
+        return f"Over {span} the mean gap is at most {bound}{times}."
+    kind = "classical bound" if verdict.name == _CLASSICAL else "bound"
+    floor = f"; its noise floor is {_short(verdict.noise_floor)}" if verdict.noise_floor else ""
+    return f"The {kind} ({verdict.name}) {when} is {bound}{times}{floor}."
 
 
 def _theory(report: Report, last_step: int) -> list[str]:
@@ -65,9 +72,10 @@ def _theory(report: Report, last_step: int) -> list[str]:
     useful = [each for each in tested if not each.vacuous and np.isfinite(each.bound[-1])]
     if not useful:
         return [f"{told}, but no bound is tight enough to say much."]
-    on_gap = {each.name: each for each in useful if each.metric in ("gap", TAIL_GAP)}
-    telling = [name for name in _MOST_TELLING if name in on_gap][:2] or list(on_gap)[:1]
-    return [f"{told}.", *(_claim(on_gap[name], last_step) for name in telling)]
+    # The report lists the tightest first.
+    on_gap = [each for each in useful if each.metric in ("gap", TAIL_GAP)]
+    on_gap.sort(key=lambda each: each.name not in _MOST_TELLING)
+    return [f"{told}.", *(_claim(each, last_step) for each in on_gap[:2])]
 
 
 def summary(method: str, subject: str, study: Study, report: Report) -> list[str]:

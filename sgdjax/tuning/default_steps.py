@@ -20,9 +20,8 @@ from ..methods.batch import GD
 from ..methods.optax_method import Optax
 from ..methods.sgd import SGD
 from ..methods.variance_reduced import SAGA, SVRG
-from ..problems.base import Problem, require_problem
+from ..problems.base import Problem, constants, linear_model, require_problem
 from ..problems.learners import Perceptron
-from ..problems.linear import Linear
 from ..sampling import Batch, Reshuffle, WithoutReplacement, WithReplacement, draw_rows
 from ..theory import caps
 from ..theory.given import Given
@@ -131,8 +130,11 @@ def longest_covered(problem: Problem, method: Method) -> Step:
     return Step(*(caps.average_cap if is_averaged else caps.distance_cap)(given))
 
 
-def _mean_norm_sq(problem: Linear) -> float:
-    return float(np.mean(problem.linear_model().row_norms_sq)) or 1.0
+def _typical_curvature(problem: Problem) -> float:
+    """The mean squared norm of a row, or L where there are no rows."""
+    rows = linear_model(problem)
+    found = constants(problem).smoothness if rows is None else np.mean(rows.row_norms_sq)
+    return float(found or 1.0)
 
 
 def _accepted(problem: Problem, make_method: MakeMethod, steps: Iterable[float]) -> list[float]:
@@ -149,9 +151,9 @@ def _accepted(problem: Problem, make_method: MakeMethod, steps: Iterable[float])
     return found
 
 
-def tuning_grid(problem: Linear, make_method: MakeMethod) -> list[float]:
+def tuning_grid(problem: Problem, make_method: MakeMethod) -> list[float]:
     """Nine step sizes over four decades, around one that suits the size of the rows."""
-    method, norm_sq = make_method(1.0), _mean_norm_sq(problem)
+    method, norm_sq = make_method(1.0), _typical_curvature(problem)
     if isinstance(method, Optax):
         import optax
 
@@ -164,21 +166,24 @@ def tuning_grid(problem: Linear, make_method: MakeMethod) -> list[float]:
     return _accepted(problem, make_method, steps)
 
 
-def first_step(problem: Linear, make_method: MakeMethod, cap: Step | None, key: jax.Array) -> Step:
+def first_step(problem: Problem, make_method: MakeMethod, cap: Step | None, key: jax.Array) -> Step:
     """A first step of at most `cap`, and a clause on where it came from."""
-    method = make_method(1.0)
+    method, rows = make_method(1.0), linear_model(problem)
     if isinstance(problem, Perceptron):
         # Its objective is least at x = 0, so a trial would pick the smallest step.
-        gain = 1 / (_mean_norm_sq(problem) + 32 * float(problem.l2))
+        gain = 1 / (_typical_curvature(problem) + 32 * float(problem.l2))
         return Step(gain, f"The first step, {gain:.3g}, follows from the size of the rows")
-    if cap and isinstance(method, GD | SAGA | SVRG):
+    if cap and (rows is None or isinstance(method, GD | SAGA | SVRG)):
         return Step(cap.size, f"The step is {cap.origin} = {cap.size:.3g}, as its theorems ask")
+    if rows is None:
+        step = 0.1 / _typical_curvature(problem)
+        return Step(step, f"The step is 1/(10 L) = {step:.3g}")
     if method.sampler is None:
         raise ValueError(
             f"gd has no default step on a loss that is not smooth; pass {named('step_size')}."
         )
     # Where x = 0 is nearly best on the subsample, the least one wins, so it must still move x.
-    largest = float(np.max(problem.linear_model().row_norms_sq) + problem.l2) or 1.0
+    largest = float(np.max(rows.row_norms_sq) + problem.l2) or 1.0
     unit = 1 / np.sqrt(largest) if isinstance(method, Optax) else 1 / largest
     steps = _accepted(problem, make_method, 2.0 ** (np.floor(np.log2(unit)) + np.arange(-8, 32)))
     gain = first_gain(problem, key=key, make_method=make_method, candidates=steps)

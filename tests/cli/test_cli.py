@@ -15,8 +15,10 @@ from sklearn.datasets import load_breast_cancer
 
 import sgdjax as sj
 from sgdjax.cli import main
-from sgdjax.cli.methods import METHODS
+from sgdjax.cli.methods import METHODS, chosen_method
+from sgdjax.cli.parser import build_parser
 from sgdjax.cli.problems import loss_for
+from sgdjax.core.metrics import BUILT_IN
 
 TABLE = "a;b;y\n1,0;0,5;no\n-1,0;2,0;yes\n2,0;-1,5;no\n0,5;1,0;yes\n0,5;0,5;no\n-2,0;1,0;no\n"
 SMALL = "t.csv --target y --seeds 4"
@@ -54,6 +56,11 @@ def test_the_bare_command_prints_everything_and_writes_a_plot():
     assert f"capped here at 1/(2 L_max) = {cap:.3g}" in printed and f"gain={cap:.6g}" in printed
     assert "256 seeds, fused path" in printed and re.search(r"^distance +consistent", printed, re.M)
     assert 0 < float(re.search(r"^10,000 +(\S+)", printed, re.M)[1]) < (np.log(2) - best) / 100
+    opening = printed.partition("\n\n")[0]
+    assert opening.startswith("Ran sgd on breast_cancer") and "none is violated" in opening
+    low, high = re.search(r"band at the end runs from (\S+) to (\S+)\.$", opening, re.M).groups()
+    assert float(low) < float(re.search(r"fell from 0.591 to (\S+)", opening)[1]) < float(high)
+    assert "lists them with --full" in " ".join(printed.split()) and "nonsmooth" not in printed
     assert Path("sgdjax-study.png").read_bytes().startswith(b"\x89PNG")
 
 
@@ -96,7 +103,60 @@ def test_the_reader_gets_its_flags_and_its_doubts_become_notes(results):
 def test_a_violated_bound_is_exit_status_one(results):
     command = f"study {SMALL} --seeds 64 --step-size 0.2 --steps 300 --l2 0.5"
     assert results(command)["check"]["ok"]
-    assert results(f"{command} --constants variance_bound=0", status=1)["check"]["violated"]
+    found = results(f"{command} --constants variance_bound=0", status=1)
+    assert found["check"]["violated"] and "violates the theory" in found["summary"][2]
+
+
+def test_the_seeds_run_once_and_get_the_verdicts_of_a_replay(results, monkeypatch):
+    command = f"study {SMALL} --step-size 0.2 --steps 30"
+    replayed = results(f"{command} --checkpoint run")["check"]["verdicts"]
+    monkeypatch.setattr("sgdjax.checks.sampled.replay", pytest.fail)
+    found = results(f"{command} --save a.study")
+    measured = [
+        {each["name"]: each["measured"] for each in verdicts}
+        for verdicts in (replayed, found["check"]["verdicts"])
+    ]
+    for name in ("spread", "tail_mean"):
+        np.testing.assert_allclose(measured[0][name], measured[1][name], rtol=1e-5)
+    assert set(sj.load_study("a.study").values) == set(found["study"]["metrics"]) == set(BUILT_IN)
+
+
+def test_the_whole_list_and_the_slack_are_there_on_request(capsys):
+    assert (
+        main(f"study {SMALL} --step-size 0.2 --steps 30 --full --slack --html a.html".split()) == 0
+    )
+    for text in (capsys.readouterr().out, Page("a.html").text):
+        assert "Ran sgd on t.csv" in text and "- proximal: " in text and "slack goes" in text
+
+
+def test_on_a_round_quadratic_the_classical_bound_is_the_truth(results):
+    found = results("study quadratic --condition 1 --step-size 1 --dimension 6 --noise 2 --steps 9")
+    verdicts = {each["name"]: each for each in found["check"]["verdicts"]}
+    # One step lands on the minimiser plus the noise, where the mean gap is 6·2²/2.
+    assert verdicts["strongly_convex"]["noise_floor"] == pytest.approx(12)
+    assert verdicts["exact"]["bound"][-1] == pytest.approx(12)
+    assert np.mean(found["study"]["metrics"]["gap"]["mean"][1:]) == pytest.approx(12, rel=0.05)
+    assert "classical" in found["summary"][-1] and "noise floor is 12." in found["summary"][-1]
+
+
+def test_the_quadratic_gets_a_fixed_step_and_can_be_compared(results):
+    settings = results("study quadratic --dimension 6 --steps 9")["study"]["settings"]
+    assert settings["method"].startswith("SGD(0.5, ")
+    found = results("compare quadratic --methods sgd,sgd=1 --seeds 16 --steps 100")["comparison"]
+    assert [each["name"] for each in found["methods"]] == ["sgd", "sgd=1"]
+
+
+def test_the_samplers_and_nesterov_reach_the_method():
+    problem = sj.Logistic([[1.0], [3.0], [0.0]], [0, 1, 1])
+
+    def method(flags):
+        options = build_parser().parse_args(f"study --step-size 1 --batch-size 2 {flags}".split())
+        return chosen_method(options, problem, None)[0]
+
+    expected = sj.SGD(1, sampler=sj.ShuffleOnce(2), momentum=0.5, nesterov=True)
+    assert repr(method("--sampler shuffle-once --momentum 0.5 --nesterov")) == repr(expected)
+    weights = method("--sampler importance").sampler.row_weights(3)
+    np.testing.assert_allclose(weights[:2], [10 / 3, 10 / 27], rtol=1e-3)
 
 
 def test_a_checkpoint_is_extended(results, capsys):
@@ -192,6 +252,11 @@ FILES = {
         ("study t.csv --separator ::", "--separator '::' must be a character"),
         ("study iris --no-header", "--no-header does not apply"),
         (f"study {SMALL} --sampler without-replacement --batch-size 7", "--batch-size 7 is more"),
+        ("study quadratic --l2 0", "--l2 does not apply to the quadratic"),
+        ("study quadratic --epochs 2", "--epochs does not apply"),
+        ("study quadratic --method saga", "saga needs data"),
+        ("study --noise 1", "only to quadratic"),
+        ("study iris --nesterov", "add --momentum"),
         ("study index", "renumber or hash"),
         ("study wide", "205 GB"),
         ("study wide --seeds 1 --method newton", "square matrix"),
