@@ -25,17 +25,14 @@ def _outcome(study: Study) -> str:
     metric = "gap" if "gap" in study.values else "objective"
     (first, *_, last), (low, high) = study.mean(metric), study._mean_interval(metric)
     subject = "gap to the optimum" if metric == "gap" else metric
-    told = f"The mean {subject} {'fell' if last < first else 'went'} from {_short(first)} to {_short(last)}"
+    verb = "fell" if last < first else "went"
+    told = f"The mean {subject} {verb} from {_short(first)} to {_short(last)}"
     if metric == "gap" and study.below_resolution()[-1]:
         return f"{told}, which is within rounding of 0."
     if study._rare_paths(metric).in_doubt[-1]:
         return f"{told}, but rare paths carry that mean, so it is in doubt."
-    return (
-        told
-        + f" (95% interval: {_short(low[-1])} to {_short(high[-1])})"
-        * bool(low[-1] < high[-1] < np.inf)
-        + "."
-    )
+    interval = f" (95% interval: {_short(low[-1])} to {_short(high[-1])})"
+    return f"{told}{interval * bool(low[-1] < high[-1] < np.inf)}."
 
 
 def _claim(verdict: Verdict, last_step: int) -> str:
@@ -49,12 +46,8 @@ def _claim(verdict: Verdict, last_step: int) -> str:
     ratio = verdict.ratio or 0
     times = f", {ratio:,.{ratio < 100:d}f} times the measurement" * bool(1.1 <= ratio < 1e6)
     if verdict.metric == TAIL_GAP:
-        span = (
-            "the second half of the run"
-            if step == last_step
-            else f"steps {step // 2:,} to {step:,}"
-        )
-        return f"Over {span} the mean gap is at most {bound}{times}."
+        span = f"steps {step // 2:,} to {step:,}"
+        return f"The bound on the mean gap over {span} is {bound}{times}."
     kind = "classical bound" if verdict.name == _CLASSICAL else "bound"
     floor = f"; its noise floor is {_short(verdict.noise_floor)}" if verdict.noise_floor else ""
     return f"The {kind} ({verdict.name}) {when} is {bound}{times}{floor}."
