@@ -94,12 +94,9 @@ def assert_within_bounds(
     if not claims and (chosen is None or not reasons):
         causes = "; ".join(list(dict.fromkeys(reasons.values()))[:3]) or "none was listed"
         return assert_true(False, f"No theorem applies (hypotheses not met): {causes}.")
-    if chosen is not None:
-        for name, reason in reasons.items():
-            return assert_true(False, f"{name} does not apply (hypotheses not met): {reason}.")
-        for each in claims:
-            is_tested = np.isfinite(each.ceilings[0].values).any()
-            assert_true(is_tested, f"{each.name} is infinite at every recorded step.")
+    if chosen is not None and reasons:
+        causes = "; ".join(f"{name} does not apply: {why}" for name, why in reasons.items())
+        return assert_true(False, f"{causes} (hypotheses not met).")
     _assert_claims(subject, claims, level)
     if chosen is None and isinstance(subject, Subject):
         _assert_sound(subject, needs_proof=True)

@@ -35,15 +35,20 @@ def _verdict_on(subject: Sampled, claim: Claim, recorded: list[Array], level: fl
     found = (claim.name, status, reason, ceiling.metric, steps, values, measured, p_value)
     if bound is None:
         return Verdict(*found)
-    vacuous = False
-    # A spread starts from 0, and one step at which its bound is tight gives it power.
-    if status == CONSISTENT and steps[-1] > 0 and ceiling.measure is None:
-        start = measured[0] if steps[0] == 0 else subject.start_value(ceiling.metric)
-        # A bound that sets out from the start cannot be ten times too high at once.
-        ends_high = values[-1] > 10 * abs(measured[-1]) or np.isinf(ceiling.allowed[-1])
-        vacuous = bool(values[steps > 0].min() >= start and ends_high)
     lower = bound.lower(steps) if isinstance(bound, Band) else None
-    return Verdict(*found, vacuous, bound.noise_floor, bound.basis, lower, bound.probability)
+    verdict = Verdict(*found, False, bound.noise_floor, bound.basis, lower, bound.probability)
+    # A spread starts from 0, and one step at which its bound is tight gives it power.
+    if status == VIOLATED or steps[-1] == 0 or ceiling.measure is not None:
+        return verdict
+    start, last = (
+        measured[0] if steps[0] == 0 else subject.start_value(ceiling.metric),
+        verdict._last,
+    )
+    # A bound that sets out from the start cannot be ten times too high at once.
+    ends_high = values[last] > 10 * abs(measured[last]) or np.isinf(ceiling.allowed[last])
+    return dataclasses.replace(
+        verdict, vacuous=bool(values[steps > 0].min() >= start and ends_high)
+    )
 
 
 def _predictions(subject: Subject) -> list[Prediction]:

@@ -131,7 +131,8 @@ class Claim:
         where = f"step {steps[last]:,}"
         span = where if first == last else f"steps {steps[first]:,}-{steps[last]:,}"
         finding = self.ceilings[index].finding(samples[index], last)
-        return p_value, f"most clearly at {span} (p = {p_value:.1e}): at {where} {finding}"
+        chance = f"p = {p_value:.1e}" if p_value > 1e-300 else "p < 1e-300"
+        return p_value, f"most clearly at {span} ({chance}): at {where} {finding}"
 
 
 def checked_level(level: float) -> float:

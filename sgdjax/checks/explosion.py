@@ -7,7 +7,6 @@ import numpy as np
 from ..base.guarantees import HypothesesNotMet
 from ..base.precision import is_traced
 from ..base.tables import format_cell
-from ..problems.base import exact_model
 from ..theory.exact.moments import EXACT_OPTIONS
 from ..theory.given import Given
 from .subject import Subject
@@ -19,8 +18,8 @@ _EXPLODED = 1000
 def _is_decided(given: Given) -> bool:
     """Is the stability of these settings known exactly?"""
     try:
-        exact_model(given.problem)
         given.require_sgd(*EXACT_OPTIONS)
+        _ = given.exact_model
     except HypothesesNotMet:
         return False
     return True
@@ -29,7 +28,7 @@ def _is_decided(given: Given) -> bool:
 def _noise_level(given: Given) -> float | None:
     """About the gap that the noise of one long but stable step leaves."""
     with contextlib.suppress(HypothesesNotMet):
-        model = exact_model(given.problem)
+        model = given.exact_model
         values, vectors = model.spectrum
         return float(np.sum(np.diag(vectors.T @ model.noise_at_optimum @ vectors) / values))
     known = given.start.known
@@ -71,7 +70,7 @@ def _blow_up(subject: Subject) -> str:
 
 def _may_explode(given: Given) -> str:
     """Past 2/L_c, noise that grows with x can carry the mean off on paths too rare to sample."""
-    given.require_sgd(l1=True)
+    given.require_sgd("row_weights", l1=True)
     known, factor = given.start.known, given.smallest_factor
     if known.variance_bound is not None or known.second_moment_bound is not None:
         return ""

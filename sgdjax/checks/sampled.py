@@ -102,6 +102,7 @@ class Sampled:
                 f"bound({steps[is_senseless][0]}) is {values[is_senseless][0]}; a bound on the "
                 f"mean {bound.metric} must be zero or positive (inf where it says nothing)."
             )
+        require(np.isfinite(values).any(), "the bound is infinite at every recorded step")
         ceiling = self.ceiling(bound.metric, values)
         if bound.probability is not None:
             ceiling = PathCeiling(**vars(ceiling), probability=bound.probability)

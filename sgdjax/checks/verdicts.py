@@ -49,12 +49,17 @@ class Verdict(Immutable):
     probability: float | None = None
 
     @property
+    def _last(self) -> int:
+        """The last column after step 0 at which the bound says something, or else the last."""
+        return int(np.append(-1, np.flatnonzero(np.isfinite(self.bound) & (self.steps > 0)))[-1])
+
+    @property
     def ratio(self) -> float | None:
-        """Bound over measured at the last step compared: 1 is tight."""
+        """Bound over measured at the last step where the bound is finite: 1 is tight."""
         if self.bound is None:
             return None
         with np.errstate(all="ignore"):
-            bound, measured = self.bound[-1], self.measured[-1]
+            bound, measured = self.bound[self._last], self.measured[self._last]
             if bound == measured:
                 return 1.0 if np.isfinite(bound) else np.inf
             return float(bound / measured)
@@ -137,8 +142,8 @@ class Report(Tabular):
             metric = (
                 each.metric if each.probability is None else f"{each.metric} q{each.probability:g}"
             )
-            last = (each.steps[-1], each.bound[-1], each.measured[-1], each.ratio)
-            rows += [[each.name, status, metric, *last]] * (full or not each.vacuous)
+            last = [column[each._last] for column in (each.steps, each.bound, each.measured)]
+            rows += [[each.name, status, metric, *last, each.ratio]] * (full or not each.vacuous)
         if not full:
             notes += self._left_out(vacuous, refused)
         if full and vacuous:

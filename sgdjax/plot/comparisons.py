@@ -65,17 +65,19 @@ def _draw(
 
 
 def _stable_limit(studies: list[Study], places: np.ndarray) -> float | None:
-    """The exact limit, where the horizontal axis is the fixed step of SGD on least squares."""
+    """The exact limit, where only the fixed step of SGD on a quadratic varies, along the axis."""
     setups = [study.required_setup() for study in studies]
     problem, sampler = setups[0].problem, setups[0].method.sampler
     try:
+        options = declared_recursion(problem, setups[0].method).options
         for setup, place in zip(setups, places, strict=True):
             recursion = declared_recursion(problem, setup.method)
-            recursion.require_only()
-            is_alike = sampler is not None and eqx.tree_equal(setup.method.sampler, sampler)
-            if callable(recursion.step_size) or recursion.step_size != place or not is_alike:
+            recursion.require_only("momentum", "nesterov")
+            is_alike = eqx.tree_equal((setup.method.sampler, recursion.options), (sampler, options))
+            is_fixed = not any(map(callable, [recursion.step_size, *options.values()]))
+            if sampler is None or not (is_alike and is_fixed and recursion.step_size == place):
                 return None
-        return max_stable_step(problem, sampler)
+        return max_stable_step(problem, sampler, **options)
     except HypothesesNotMet:
         return None
 
@@ -92,7 +94,7 @@ def _places(ax: "Axes", values: tuple[Any, ...]) -> np.ndarray:
 def sweep(result: Sweep, ax: "Axes | None" = None, *, along: str | None = None) -> "Axes":
     """The final mean against one keyword of the grid, with its 95% interval.
 
-    There is a line for each combination of the other keywords. For plain SGD on least squares
+    There is a line for each combination of the other keywords. For SGD on a quadratic
     the range of mean-square stable steps is shaded, and it is exact. Otherwise, with a single
     line, the shade covers the settings around the best that ended below their start. Settings
     that diverged or lie far above the start are marked at the top.

@@ -96,7 +96,10 @@ def _draw_bounds(ax: "Axes", bounds: list[Verdict], metric: str) -> None:
             upper = np.minimum(verdict.bound, 10 * abs(top))
             ax.fill_between(steps, verdict.lower, upper, fc=(colour, 0.15), ec=colour, label=label)
             continue
-        ax.plot(steps, verdict.bound, "--", color=colour, label=label)
+        # A bound may speak only now and then, as at the ends of epochs.
+        said = np.isfinite(verdict.bound)
+        marker = "." if (said[1:] & ~said[:-1])[1:].any() else None
+        ax.plot(steps[said], verdict.bound[said], "--", color=colour, marker=marker, label=label)
         floor = verdict.noise_floor
         if floor and verdict.metric == metric and not np.isclose(floors, floor, 0.01, 0).any():
             floors.append(floor)
@@ -136,14 +139,18 @@ def _limits(values: np.ndarray, ceilings: list[np.ndarray]) -> tuple[float, floa
 
 
 def _fit_height(ax: "Axes", values: np.ndarray, bounds: list[Verdict]) -> None:
-    is_signed = bool((values < 0).any())
-    ax.set_autoscaley_on(is_signed)
-    if not is_signed:
-        low, high = _limits(values, [each.bound for each in bounds])
-        if ax.has_data() and ax.get_yscale() == "log":
-            low, high = min(low, np.log10(ax.get_ylim()[0])), max(high, np.log10(ax.get_ylim()[1]))
-        ax.set_ylim(10**low, 10**high)
-        ax.set_yscale("log")
+    """Logarithmic, unless this study or an earlier one on the axis has negative values."""
+    if (values < 0).any() or (
+        ax.has_data() and ax.dataLim.ymin < 0 and ax.get_yscale() == "linear"
+    ):
+        ax.set_yscale("linear")
+        ax.set_autoscaley_on(True)
+        return
+    low, high = _limits(values, [each.bound for each in bounds])
+    if ax.has_data() and ax.get_yscale() == "log":
+        low, high = min(low, np.log10(ax.get_ylim()[0])), max(high, np.log10(ax.get_ylim()[1]))
+    ax.set_ylim(10**low, 10**high)
+    ax.set_yscale("log")
 
 
 def _report_for(study: Study, report: Any, bounds: BoundsLike | None) -> Report | None:

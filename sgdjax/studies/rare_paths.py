@@ -9,8 +9,11 @@ import numpy as np
 from ..base.guarantees import HypothesesNotMet
 from ..base.precision import notes
 from ..base.tables import format_cell
+from ..core.loop import example_start
 from ..core.metrics import BUILT_IN, POINTWISE
-from ..theory.exact.moments import affordable_steps, expectations
+from ..methods.base import declared_recursion
+from ..problems.base import constants_as_drawn
+from ..theory.exact.moments import EXACT_OPTIONS, affordable_steps, expectations
 from .setup import Setup
 from .statistics import hall_interval, is_dominated
 
@@ -57,6 +60,17 @@ class RarePaths(NamedTuple):
                 "its interval; quantiles are reliable."
             )
         return found
+
+
+def has_infinite_noise(setup: Setup | None) -> bool:
+    """Does noise of infinite variance enter the steps whole, with no clipping or projection?"""
+    if setup is None or setup.problem.has_rows or setup.method.sampler is None:
+        return False
+    try:
+        declared_recursion(setup.problem, setup.method).require_only("averaging", *EXACT_OPTIONS)
+    except HypothesesNotMet:
+        return False
+    return constants_as_drawn(setup.problem, example_start(setup.x0), None).variance_bound == np.inf
 
 
 def _exact_means(setup: Setup, steps: np.ndarray, name: str, is_suspect: bool) -> np.ndarray:

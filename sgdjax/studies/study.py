@@ -17,13 +17,14 @@ from ..base.tables import Table, Tabular, plain_values
 from ..base.trees import PyTree, coarsest_dtype
 from ..core.loop import example_start, lookup
 from ..core.metrics import BUILT_IN
+from ..methods.averaged import unwrapped
 from ..problems.base import assembled
 from ..storage.archive import Archive, PathLike, writable_path
 from ..storage.fingerprints import described
 from ..theory.exact.stability import Instability, instability
 from ..theory.resolution import resolution
 from .frames import long_frame
-from .rare_paths import RarePaths, rare_paths
+from .rare_paths import RarePaths, has_infinite_noise, rare_paths
 from .rate import Rate, fitted_rate
 from .setup import Saved, Setup, study_settings
 from .statistics import Interval, are_identical, hall_interval, quantile_interval, quantile_of
@@ -214,6 +215,11 @@ class Study(Tabular, Immutable, eqx.Module):
     def _warnings(self, name: str | None = None, at: slice = slice(None)) -> list[str]:
         """Why a mean cannot be trusted at some of the recorded steps; by default the first's."""
         found = [str(unstable)] if (unstable := self._instability()) else []
+        if has_infinite_noise(self.setup):
+            found.append(
+                "The gradient noise has an infinite variance, so the expectation may be infinite "
+                "whatever the seeds show; use quantiles."
+            )
         if name := name or next(iter(single_numbers(self.values)), None):
             rare = self._rare_paths(name).at(at)
             found += rare.warnings(name, self._samples(name)[:, at], self.steps[at])
@@ -243,6 +249,12 @@ class Study(Tabular, Immutable, eqx.Module):
             first = self.steps[self.below_resolution()][0]
             notes.append(f"At step {first:,} the gap falls below what this precision resolves.")
         notes += self._warnings()
+        is_projected = self.setup and getattr(unwrapped(self.setup.method)[0], "projection", None)
+        if is_projected and {"gap", "distance_sq"} & set(values):
+            notes.append(
+                "Gaps and distances are measured from the problem's own optimum, which the "
+                "projection may rule out."
+            )
         if self.resumed_from:
             notes.append(f"Resumed from a checkpoint at step {self.resumed_from:,}.")
         lost, shares = np.asarray(self.diverged_at), np.atleast_1d(quantile).tolist()

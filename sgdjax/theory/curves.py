@@ -87,9 +87,13 @@ class Bound:
             return self.curve(steps)
         except HypothesesNotMet:
             raise
-        except (TypeError, ValueError):
+        except (TypeError, ValueError) as refusal:
             # Plain Python, with `if`, `min` or `math`, takes one step at a time.
-            return step_by_step(self.curve)(steps)
+            try:
+                return step_by_step(self.curve)(steps)
+            except AttributeError:
+                # It does take arrays, so its refusal was meant.
+                raise refusal from None
 
     def __call__(self, k: Steps) -> Any:
         return _evaluate(self._values, k)

@@ -38,7 +38,7 @@ def path_variances(given: Given) -> np.ndarray:
 def _largest_path_variance(given: Given) -> Noise:
     # Above the stable step the maximum grows with the horizon, and a floor would mislead.
     model = given.exact_model
-    require(is_stable(given.problem, model, given.largest_step, given.largest_factor), "unstable")
+    require(is_stable(given, model, given.largest_step, given.largest_factor), "unstable")
     largest = float(path_variances(given).max())
     return Noise(largest, "the largest exact path variance", lasts=False)
 

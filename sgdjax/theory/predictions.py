@@ -16,7 +16,7 @@ def plateau(problem: Problem, method: MethodLike) -> Prediction:
     """The gap at which SGD with a fixed step and momentum levels off; exact on a quadratic."""
     method = checked_method(problem, method)
     dynamics = Dynamics(problem, method, 1)
-    dynamics.require_sgd("momentum", "nesterov")
+    dynamics.require_sgd("momentum", "nesterov", "row_weights")
     require(dynamics.is_steady and dynamics.weighting is None, "the method has no plateau")
     gap = settled_gap(problem, local_model(problem), method)
     require(np.isfinite(gap), "the second-order model is unstable at this step size; lower it")
@@ -31,7 +31,7 @@ def averaging(problem: Problem, method: MethodLike) -> Prediction:
     then the covariance along the settled path.
     """
     dynamics = Dynamics(problem, checked_method(problem, method), 1)
-    dynamics.require_sgd()
+    dynamics.require_sgd("row_weights")
     weighting = dynamics.weighting
     require(
         weighting is not None
@@ -46,10 +46,10 @@ def averaging(problem: Problem, method: MethodLike) -> Prediction:
         is_fixed or (late > 0 and 16**0.5 < early / late < 16**0.99),
         "this prediction is for steps that fall like k^-a, with 1/2 < a < 1",
     )
-    model, factor = local_model(problem), dynamics.largest_factor
+    model, factor = local_model(problem).drawn_with(dynamics.row_weights), dynamics.largest_factor
     (values, vectors), noise = model.spectrum, model.noise_at_optimum
     if is_fixed:
-        require(is_stable(problem, model, late, factor), "the step size is unstable; lower it")
+        require(is_stable(dynamics, model, late, factor), "the step size is unstable; lower it")
         noise = noise + model.noise(Growth(model, Settings(late, factor)).settled_moment())
     scale = factor * np.sum(np.diag(vectors.T @ noise @ vectors) / values) / 2
     return Prediction("gap", "averaging", scale=float(scale), start=int(weighting.start) - 1)

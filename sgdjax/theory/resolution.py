@@ -17,6 +17,7 @@ from ..base.precision import to_host
 from ..base.settings import Setting, table
 from ..base.trees import PyTree, flat_on_host
 from ..methods.base import Method, declared_recursion
+from ..methods.sgd import SMALLEST_SHRINK
 from ..problems.base import Problem, constants, exact_model, optimum
 from ..problems.facts import NoOptimum
 from ..problems.quadratic_model import QuadraticModel
@@ -44,6 +45,8 @@ class Resolution:
     size: float = 0.0
     start_size: float = 0.0
     gradient_error: float = 0.0
+    # How many spacings x may trail by, because a tiny ridge shrinkage is saved up.
+    lag: int = 0
     # The error of measuring a gap: what never fades, and what fades as the start is forgotten.
     lasting: float = 0.0
     fading: float = 0.0
@@ -91,7 +94,7 @@ class Resolution:
     def _drifting(self, metric: str) -> np.ndarray:
         """How far all rounding errors so far can have moved x. Early on, that is less."""
         travel = np.where(np.isfinite(self._travel), self._travel, 0)
-        drift = self._spacing(self.size + self.start_size) * (1.0 + self.steps)
+        drift = self._spacing(self.size + self.start_size) * (1.0 + self.lag + self.steps)
         drift += self.gradient_error * travel
         if metric == "distance_sq":
             return drift**2
@@ -186,7 +189,9 @@ def resolution(
     guesses = (known.smoothness, known.max_smoothness, *1 / (gain * np.sort(taken)[-1:]), 1.0)
     smoothness = next(each for each in guesses if each and np.isfinite(each))
     found = Resolution(steps, step_sizes * gain, info, smoothness, known.strong_convexity or 0.0)
-    found = dataclasses.replace(found, start_size=float(np.linalg.norm(start)))
+    is_deferred = problem.l2 > 0 and (taken * problem.l2 < SMALLEST_SHRINK * info.eps).any()
+    lag, start_size = SMALLEST_SHRINK * bool(is_deferred), float(np.linalg.norm(start))
+    found = dataclasses.replace(found, start_size=start_size, lag=lag)
     with contextlib.suppress(NoOptimum, HypothesesNotMet):
         best = optimum(problem, x0)
         require(best.is_certified, "nothing is known about where the run settles")

@@ -18,6 +18,7 @@ from ..engines.memory import bytes_of, require_memory
 from ..methods.base import Method
 from ..problems.base import Problem
 from ..studies.monte_carlo import MAX_SEEDS, studies_side_by_side
+from ..studies.rare_paths import has_infinite_noise
 from ..studies.study import Study
 from .budget import Budget
 from .side_by_side import runs_together
@@ -122,6 +123,7 @@ def score_of(study: Study, metric: str, *, prefers_exact: bool = False) -> Score
         study._instability(),
     )
     is_sampled = bool(np.isnan(exact))
-    is_doubtful = is_sampled and bool(rare.in_doubt[-1] or (unstable and unstable.lasts))
+    is_unbounded = bool(unstable and unstable.lasts) or has_infinite_noise(study.setup)
+    is_doubtful = is_sampled and bool(rare.in_doubt[-1] or is_unbounded)
     seeds = np.where(np.isfinite(last), last, np.inf)
     return Score(seeds, exact, is_doubtful, is_sampled and bool(is_blurred))

@@ -114,3 +114,11 @@ def test_without_an_exact_mean_the_sample_withholds_the_verdict(rare):
     found = sj.compare(problem, methods, -jnp.array([1.0, 2.0]), key=KEY, steps=60, at=[60])
     assert found.ranking[0] == "long" and found.difference("long", "short").verdict == "unclear"
     assert "long: A few seeds carry the mean" in str(found)
+
+
+def test_a_ridge_that_float32_pays_in_instalments_is_no_spread():
+    problem = sj.Logistic(FEATURES, SIGNS, l2=1)
+    method = sj.SGD(1e-6, sampler=sj.WithoutReplacement(len(SIGNS)))
+    study = sj.monte_carlo(problem, method, 10 * START, key=KEY, steps=40, seeds=32)
+    assert sj.check(study, "spread").ok
+    assert sj.check(study, "spread", claim=sj.GD(1e-4)).violated

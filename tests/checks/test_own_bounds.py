@@ -113,3 +113,21 @@ def test_the_plot_draws_the_listed_bounds_and_their_quantiles_above_its_legend(s
     assert 0 <= legend.get_window_extent().y0 < legend.get_window_extent().y1 < ax.bbox.y0
     with pytest.raises(TypeError, match="bounds="):
         sj.plot.convergence(study, ax, report=likely)
+
+
+def test_a_bound_that_speaks_now_and_then_is_shown_where_it_last_did(study):
+    sparse = Bound("gap", lambda k: np.where(k == 2, VARIANCE, np.inf), name="sparse")
+    report = sj.check(study, [sparse, lambda k: np.inf])
+    assert report["sparse"].ratio == VARIANCE / study.mean("gap")[2]
+    assert report.table().rows[0][3] == 2 and "infinite at every" in report["your bound"].reason
+
+
+@pytest.mark.parametrize("signs", [(1, -1), (-1, 1)])
+def test_a_study_with_negative_means_stays_in_view_beside_another(study, signs):
+    ax = Figure().subplots()
+    for sign in signs:
+        signed = dataclasses.replace(study, values={"x": sign * study["far"]})
+        sj.plot.convergence(signed, ax, report=False)
+    assert (
+        ax.get_yscale() == "linear" and ax.get_ylim()[0] < -VARIANCE < VARIANCE < ax.get_ylim()[1]
+    )

@@ -95,3 +95,14 @@ def test_identical_seeds_are_reported():
     options = dict(key=KEY, steps=STEPS, seeds=8, metrics="gap")
     assert "identical" in str(sj.monte_carlo(problem, sj.SGD(0.03, sampler=sj.Cyclic()), **options))
     assert "identical" not in str(sj.monte_carlo(problem, optax.sgd(0.03), **options))
+
+
+def test_noise_of_infinite_variance_is_pointed_out_unless_the_method_tames_it():
+    problem = sj.Quadratic(np.ones(4), sj.noise.student_t(1.5))
+    boxed = sj.SGD(0.1, projection=optax.projections.projection_hypercube)
+    free, held = (
+        str(sj.monte_carlo(problem, method, np.ones(4), key=KEY, steps=STEPS, seeds=8))
+        for method in (sj.SGD(0.1), boxed)
+    )
+    assert "infinite variance" in free and "projection may" not in free
+    assert "infinite variance" not in held and "projection may" in " ".join(held.split())

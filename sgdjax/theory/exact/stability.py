@@ -16,7 +16,7 @@ from ...core.arguments import MethodLike
 from ...core.loop import checked_method
 from ...methods.base import Method
 from ...methods.sgd import SGD
-from ...problems.base import Problem, constants, exact_model
+from ...problems.base import Problem, constants_as_drawn, exact_model
 from ...problems.quadratic_model import QuadraticModel
 from ...sampling import Sampler
 from ..dynamics import Dynamics
@@ -59,28 +59,30 @@ def stable_limit(model: QuadraticModel, factor: float) -> float:
     return cache[factor]
 
 
-def is_stable(problem: Problem, model: QuadraticModel, step_size: float, factor: float) -> bool:
-    """For plain SGD."""
-    return _is_safe(problem, Settings(step_size, factor)) or step_size < stable_limit(model, factor)
+def is_stable(dynamics: Dynamics, model: QuadraticModel, step_size: float, factor: float) -> bool:
+    """For plain SGD with the sampler of `dynamics`."""
+    is_safe = _is_safe(dynamics, Settings(step_size, factor))
+    return is_safe or step_size < stable_limit(model, factor)
 
 
-def _is_safe(problem: Problem, settings: Settings) -> bool:
+def _is_safe(dynamics: Dynamics, settings: Settings) -> bool:
     """Stable by the constants alone, so that no matrix need be formed."""
     step_size, factor, momentum, _, preconditioner = settings
-    known = constants(problem)
+    known = constants_as_drawn(dynamics.problem, None, dynamics.row_weights)
+    if preconditioner is not None or known.max_smoothness is None or known.smoothness is None:
+        return False
     steepest = factor * known.max_smoothness + (1 - factor) * known.smoothness
-    room = (1 - momentum) / 2 if momentum else 2
-    return preconditioner is None and step_size * steepest < room
+    return step_size * steepest < ((1 - momentum) / 2 if momentum else 2)
 
 
 def _is_plain(settings: Settings) -> bool:
     return not settings.momentum and settings.preconditioner is None
 
 
-def _settles(problem: Problem, model: QuadraticModel, settings: Settings) -> bool:
+def _settles(dynamics: Dynamics, model: QuadraticModel, settings: Settings) -> bool:
     if _is_plain(settings):
-        return is_stable(problem, model, settings.step_size, settings.factor)
-    return _is_safe(problem, settings) or Growth(model, settings).is_stable
+        return is_stable(dynamics, model, settings.step_size, settings.factor)
+    return _is_safe(dynamics, settings) or Growth(model, settings).is_stable
 
 
 def _settings_at(dynamics: Dynamics, step: int) -> Settings:
@@ -96,11 +98,12 @@ def _settings_at(dynamics: Dynamics, step: int) -> Settings:
 
 def settled_gap(problem: Problem, model: QuadraticModel, method: Method) -> float:
     dynamics = Dynamics(problem, method, 1)
-    dynamics.require_sgd("momentum", "nesterov")
+    dynamics.require_sgd("momentum", "nesterov", "row_weights")
     require(dynamics.weighting is None, "the method averages its iterates, which have no floor")
     require(dynamics.is_steady, "a floor needs one step size and one batch size, given as numbers")
     settings = _settings_at(dynamics, 0)._replace(step_size=dynamics.fixed_step)
-    if not _settles(problem, model, settings):
+    model = model.drawn_with(dynamics.row_weights)
+    if not _settles(dynamics, model, settings):
         return np.inf
     return float(np.sum(model.hessian * Growth(model, settings).settled_moment()) / 2)
 
@@ -139,9 +142,9 @@ def max_stable_step(
     """
     method = SGD(1.0, sampler=sampler, momentum=number("momentum", momentum, below=1))
     dynamics = Dynamics(problem, checked_method(problem, method), 1)
-    dynamics.require_sgd("momentum")
+    dynamics.require_sgd("momentum", "row_weights")
     require(not dynamics.grows, "the batch grows; pass a sampler with a fixed batch size")
-    model, settings = exact_model(problem), _settings_at(dynamics, 0)._replace(nesterov=nesterov)
+    model, settings = dynamics.exact_model, _settings_at(dynamics, 0)._replace(nesterov=nesterov)
     if _is_plain(settings):
         return stable_limit(model, settings.factor)
     return _limit_with_momentum(model, settings)
@@ -169,7 +172,7 @@ class Instability(NamedTuple):
 
     def __str__(self) -> str:
         when = "" if self.lasts else " during and soon after the longest steps"
-        limit = f", {self.limit:.4g}" if self.limit else " for this momentum and preconditioner"
+        limit = f", {self.limit:.4g}" if self.limit else " with its momentum or preconditioner"
         return (
             f"The mean cannot be trusted{when}: step_size={self.step_size:.4g} is above the "
             f"largest mean-square stable step{limit}, where the expectation explodes, often on "
@@ -195,15 +198,15 @@ def instability(problem: Problem, method: Method, steps: int) -> Instability | N
         return None
     dynamics = Dynamics(problem, method, steps)
     try:
-        dynamics.require_sgd("momentum", "nesterov", "preconditioner")
+        dynamics.require_sgd("momentum", "nesterov", "preconditioner", "row_weights")
         for step in dict.fromkeys(
             [steps - 1, *[_boldest_step(dynamics)] * (not dynamics.is_steady)]
         ):
             settings = _settings_at(dynamics, step)
-            if _is_safe(problem, settings) or _settles(problem, exact_model(problem), settings):
+            if _is_safe(dynamics, settings) or _settles(dynamics, dynamics.exact_model, settings):
                 continue
             limit = (
-                stable_limit(exact_model(problem), settings.factor) if _is_plain(settings) else None
+                stable_limit(dynamics.exact_model, settings.factor) if _is_plain(settings) else None
             )
             return Instability(settings.step_size, limit, lasts=step == steps - 1)
     except HypothesesNotMet:
