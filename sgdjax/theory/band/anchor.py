@@ -94,8 +94,15 @@ class Anchor:
         """τ: how far the scores at `moved` are from those here."""
         return (travel - free_travel) * self.free[-1] - travel * self._gradient_scores
 
-    def size_of(self, shift: np.ndarray) -> float:
-        return float(np.sqrt(self.table.host.shares @ _inner(shift, shift)))
+    def bregman(self, spread: np.ndarray, shifts: list[np.ndarray]) -> np.ndarray:
+        """The most by which E f lies above its tangent, from the spread alone."""
+        table, shift_sq = (
+            self.table,
+            max(self.table.host.shares @ _inner(each, each) for each in shifts),
+        )
+        scores = np.sqrt(table.top_eigenvalue * spread) + np.sqrt(shift_sq)
+        kinked = 2 * (table.slope_bound or np.inf) * scores
+        return np.fmin(table.curvature_bound / 2 * scores**2, kinked) + table.host.l2 / 2 * spread
 
     def bending(self, step_size: float) -> float:
         """∇f'H∇f, with the caps for H. One step's length blurs a kink, whose cap is infinite."""
@@ -135,18 +142,23 @@ class Anchor:
         return spread, tail
 
     def climb(
-        self, sampling: float, spread: float, most: float, shifts: list[np.ndarray]
-    ) -> tuple[float, float]:
-        """A pull η of at most `most`, and the noise K that goes with it in the descent lemma."""
+        self, sampling: float, spread: np.ndarray, progress: float, shifts: list[np.ndarray]
+    ) -> tuple[float, np.ndarray]:
+        """For the descent lemma: a pull η towards the path's value, and the rise against it.
+
+        `sampling` is α²c/(2α') and `progress` is α'. Every η up to 1/(2α') is valid, and this one
+        nearly minimises rise/η.
+        """
         shares, sizes = self.table.host.shares, sampling * self.table.steep_sizes
         own, feedback = sizes * self.slopes_sq, sizes / self.stiffness
-        noise = shares @ own
+        noise, most, typical = shares @ own, 1 / (2 * progress), spread.mean()
         least = shares @ (own * feedback) / (noise + 1e-300)
         if self.table.slope_bound is None:
             least = max(least, 1.05 * feedback.max())
         else:
             worst = self.table.slope_bound**2 * (shares @ sizes)
-            most = np.fmin(most, np.sqrt((worst + self.gradient_sq) / spread))
-        pull = np.fmin(least + np.sqrt((noise + self.gradient_sq) / spread), most)
+            most = np.fmin(most, np.sqrt((worst + self.gradient_sq) / typical))
+        pull = np.fmin(least + np.sqrt((noise + self.gradient_sq) / typical), most)
         square, linear = sizes - pull * self.stiffness, by_row(sizes, self.slopes)
-        return pull, noise + np.max([self._worst(square, linear + pull * each) for each in shifts])
+        noise += np.max([self._worst(square, linear + pull * each) for each in shifts])
+        return pull, noise + pull * max(pull - self.table.contraction, 0) * spread

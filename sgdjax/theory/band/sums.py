@@ -53,12 +53,16 @@ def settled(
         return None
     # After endless travel the path rests, whether or not `best` is exactly the minimiser.
     anchor, travel = Anchor(table, best), 1 / convexity
-    noise, tail_noise = anchor.noise(sampling, drift, rate, [anchor.shift(travel, travel)])
-    value = anchor.value + anchor.rounding - travel / 2 * np.sum(anchor.penalised**2)
-    distance = np.linalg.norm(x0 - anchor.moved(travel, travel))
-    distance += np.sqrt(noise / (convexity * (1 + rate)))
-    floor, height = (
-        value - least + tail_noise / (2 * rate),
-        np.sqrt(table.smoothness / 2) * distance,
-    )
-    return Settled(max(float(floor), 0.0), float(height), rate) if floor + height < np.inf else None
+    shifts = [anchor.shift(travel, travel)]
+    noise, tail_noise = anchor.noise(sampling, drift, rate, shifts)
+    spread = np.array([noise / (convexity * (1 + rate))])
+    # Any of the three results can end lowest; the last two do when the ridge outweighs the loss.
+    heights = [tail_noise / (2 * rate), anchor.bregman(spread, shifts)[0]]
+    if (progress := step_size * (1 - table.smoothness * step_size / 2)) > 0:
+        pull, rise = anchor.climb(step_size * sampling / (2 * progress), spread, progress, shifts)
+        heights.append(rise[0] / (2 * pull))
+    value = anchor.value + anchor.rounding - travel / 2 * anchor.gradient_sq
+    floor = max(float(value - least + np.nanmin(heights)), 0.0)
+    distance = np.linalg.norm(x0 - anchor.moved(travel, travel)) + np.sqrt(spread[0])
+    found = Settled(floor, float(np.sqrt(table.smoothness / 2) * distance), rate)
+    return found if found.floor + found.height < np.inf else None

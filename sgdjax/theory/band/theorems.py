@@ -62,8 +62,10 @@ def band(given: Given) -> Bound:
 
     For SGD on a linear learner, with any steps up to 1/l2 if the loss has a bounded slope.
 
-    >>> bound = sj.bounds.band(problem, sj.SGD(0.01))
-    >>> bound.lower([10, 100]), bound([10, 100])
+    Example:
+        >>> bound = bounds.band(Logistic([[1.0], [2.0], [-1.0]], [1, 0, 0], l2=0.1), SGD(0.1))
+        >>> bool(bound.lower(10) < bound(10) < np.inf)
+        True
     """
     run = run_of(given)
     value, limit = given.start.best.value, run.settled
@@ -84,7 +86,9 @@ def tail_mean(given: Given) -> Bound:
 
     It has the hypotheses of `band`, and reaches the noise floor sooner.
 
-    >>> sj.bounds.tail_mean(problem, sj.SGD(0.01))(10_000)
+    Example:
+        >>> bounds.tail_mean(Logistic([[1.0], [2.0], [-1.0]], [1, 0, 0], l2=0.1), SGD(0.1)).metric
+        'tail_gap'
     """
     run = run_of(given)
     least = run.least

@@ -127,7 +127,7 @@ class Walk:
         values, spread = anchor.value - fall[:-1], spreads[:-1]
         speeds = np.sqrt((1 - host.l2 * travel[:-1]) ** 2 * penalised_sq + free_sq)
         shortfall, highest = speeds * np.sqrt(spread), values + anchor.rounding
-        upper = highest + shortfall + self._bregman(spread, max(map(anchor.size_of, shifts)))
+        upper = highest + shortfall + anchor.bregman(spread, shifts)
         descending = self._descend(anchor, step_sizes, factors, shifts, highest, spread, upper[0])
         upper = np.fmin(upper, descending[:-1])
         opening, going_on = self._telescope(step_sizes, rates, speeds, spread)
@@ -141,12 +141,6 @@ class Walk:
         self._point = anchor.moved(travel[-1], free_travel[-1])
         self._spread, self._upper = spreads[-1], descending[-1]
         self._travelled += free_travel[-1]
-
-    def _bregman(self, spread: np.ndarray, shift: float) -> np.ndarray:
-        """The most by which E f lies above its tangent, from the spread alone."""
-        table, scores = self.table, np.sqrt(self.table.top_eigenvalue * spread) + shift
-        kinked = 2 * (table.slope_bound or np.inf) * scores
-        return np.fmin(table.curvature_bound / 2 * scores**2, kinked) + table.host.l2 / 2 * spread
 
     def _descend(
         self,
@@ -166,9 +160,8 @@ class Walk:
         if not progress.min() > 0:
             return np.append(known, np.full(len(step_sizes), np.inf))
         sampling = np.max(step_sizes**2 * factors / (2 * progress))
-        pull, noise = anchor.climb(sampling, spread.mean(), 1 / (2 * progress.max()), shifts)
-        added = 2 * pull * values + pull * max(pull - self.table.contraction, 0) * spread + noise
-        return recur(known, 1 - 2 * pull * progress, progress * added)
+        pull, rise = anchor.climb(sampling, spread, progress.max(), shifts)
+        return recur(known, 1 - 2 * pull * progress, progress * (2 * pull * values + rise))
 
     def _telescope(
         self, step_sizes: np.ndarray, rates: np.ndarray, speeds: np.ndarray, spread: np.ndarray

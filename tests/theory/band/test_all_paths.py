@@ -7,7 +7,7 @@ import pytest
 
 import sgdjax as sj
 from sgdjax.problems import losses
-from sgdjax.theory.band import anchor, band, spread, tail_mean, walk
+from sgdjax.theory.band import anchor, band, spread, sums, tail_mean, walk
 from sgdjax.theory.dynamics import Dynamics
 
 from .tiny import DIALS, LOSSES, Tiny
@@ -81,7 +81,8 @@ MISTAKES = {
     "the variance stays that of the path": (anchor.Anchor, "_worst", lambda *_: 0.0),
     "the path stays at its anchor": (anchor.Anchor, "shift", lambda self, *_: 0 * self.slopes),
     "a long step contracts too": (walk, "drift_factor", lambda *_: 0.0),
-    "the descent lemma has no noise": (anchor.Anchor, "climb", lambda *_: (0.0, 0.0)),
+    "the descent lemma has no noise": (anchor.Anchor, "climb", lambda *_: (0.0, np.zeros(1))),
+    "a run settles at once": (sums.Settled, "__call__", lambda self, _: self.floor),
     "every row is drawn alike": (Dynamics, "row_weights", None),
     "the tail inherits no spread": (walk.Walk, "_telescope", lambda *_: (0.0, 0.0)),
 }

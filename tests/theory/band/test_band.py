@@ -46,6 +46,14 @@ def test_a_fixed_step_ends_near_its_floor_in_the_last_iterate_too(data_dir):
     assert band(10**6) == pytest.approx(band.noise_floor)
 
 
+@pytest.mark.parametrize("l2", [0.01, 0.1, 1, 10])
+def test_both_bounds_end_on_their_noise_floor(l2):
+    problem, method = sj.Logistic(toy.FEATURES, toy.SIGNS, l2=l2), sj.SGD(0.05)
+    for theorem in (bounds.band, bounds.tail_mean):
+        bound = theorem(problem, method)
+        assert bound(300_000) == pytest.approx(bound.noise_floor, rel=0.02)
+
+
 @pytest.mark.parametrize("scale, shift", [(1, 0), (1e-4, 0), (1e3, 0), (1, 30), (1, 1e4)])
 @pytest.mark.parametrize("intercept", [False, True])
 def test_long_runs_on_awkward_data_stay_around_the_exact_curve(scale, shift, intercept):
