@@ -27,14 +27,14 @@ _WORKING_BYTES = 2**27
 def _losses_and_gradients(
     problem: Linear, x: np.ndarray, with_gradient: bool, device: Any
 ) -> tuple[Any, Any]:
-    host = problem.linear_model()
-    if gpu_evaluate.pays_off(host, len(x), device):
-        return gpu_evaluate.losses_and_gradients(host, x, with_gradient, device)
+    # The host's model holds a float64 copy of the rows, which the CPU kernel can do without.
+    if device.platform != "cpu" and gpu_evaluate.pays_off(problem.linear_model(), len(x), device):
+        return gpu_evaluate.losses_and_gradients(problem.linear_model(), x, with_gradient, device)
     if has_compiled_loss(problem):
         from ..kernels.evaluate import losses_and_gradients
 
         return losses_and_gradients(problem, x, with_gradient)
-    losses, gradients = np.zeros(len(x)), np.zeros_like(x)
+    host, losses, gradients = problem.linear_model(), np.zeros(len(x)), np.zeros_like(x)
     for seed, own in enumerate(x):
         scores = host.matrix @ own
         losses[seed] = host.shares @ host.loss.value(np, scores, host.targets)
@@ -105,7 +105,7 @@ def _measure(engine: Engine, metrics: Metrics, piece: Piece, step: int) -> dict[
         for name in metrics.names
         if isinstance(own.get(name), HostMetric)
     }
-    is_linear = linear_model(problem) is not None
+    is_linear = has_compiled_loss(problem) or linear_model(problem) is not None
     on_the_host = BUILT_IN if is_linear else ("gap", TAIL_GAP)
     precise = [name for name in metrics.built_in if name in on_the_host]
     others = [name for name in metrics.names if name not in (*precise, *found)]
