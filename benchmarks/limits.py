@@ -6,9 +6,10 @@ import time
 import numpy as np
 from contenders import Task
 
+from sgdjax.base.precision import aligned_zeros
 from sgdjax.base.threads import core_count
 from sgdjax.kernels.llvm import elementwise as xp
-from sgdjax.kernels.llvm.compiler import Kernel, aligned_zeros
+from sgdjax.kernels.llvm.compiler import Kernel
 
 _LANES, _CHAINS = 16, 12
 _TURN = _LANES * _CHAINS

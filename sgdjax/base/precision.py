@@ -11,7 +11,7 @@ import jax
 import jax.extend.core
 import jax.numpy as jnp
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, DTypeLike
 
 from .trees import Module, PyTree, read_only, replaced
 
@@ -53,6 +53,14 @@ def is_tracing() -> bool:
         return current != jax.extend.core.get_opaque_trace_state()
 
 
+def aligned_zeros(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
+    """Zeros that start on a cache line, so that no vector load straddles two."""
+    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    memory = np.zeros(size + 64, np.uint8)
+    start = -memory.ctypes.data % 64
+    return memory[start : start + size].view(dtype).reshape(shape)
+
+
 def to_device(array: ArrayLike) -> jax.Array:
     """Copy `array` into JAX, floats in working precision."""
     array = array if isinstance(array, jax.core.Tracer) else np.asarray(array)
@@ -60,8 +68,11 @@ def to_device(array: ArrayLike) -> jax.Array:
     dtype = working_dtype() if floating else jax.dtypes.canonicalize_dtype(array.dtype)
     if is_traced(array):
         return jnp.asarray(array, dtype)
+    # On a CPU, JAX takes over memory that is aligned, and would copy any other once more.
+    own = aligned_zeros(array.shape, dtype)
+    own[...] = array
     with jax.core.eval_context():
-        return jax.device_put(np.array(array, dtype, order="C"))
+        return jax.device_put(own)
 
 
 class Precise(Module):

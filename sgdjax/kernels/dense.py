@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from ..base.precision import aligned_zeros
 from ..methods.averaged import blend
 from ..methods.base import Method
 from ..methods.sgd import settle_shrink
@@ -18,7 +19,7 @@ from .draws import BLOCK, Draws, group_size, layout, padded_rows
 from .host import HostKernel
 from .llvm import elementwise as xp
 from .llvm.calls import Call
-from .llvm.compiler import Kernel, aligned_zeros, cached
+from .llvm.compiler import Kernel, cached
 from .llvm.program import Array, Program
 from .llvm.values import Value
 from .recipe import (

@@ -4,11 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from ..base.precision import kept
+from ..base.precision import aligned_zeros, kept
 from ..problems.linear import Linear
 from .host import LARGEST_GROUP
 from .llvm import elementwise as xp
-from .llvm.compiler import aligned_zeros
 from .llvm.program import INDEX, Array, Program
 from .llvm.values import Value
 from .recipe import DRAW_LANES, Recipe, power_of_two_above

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..base.precision import kept, to_host
+from ..base.precision import aligned_zeros, kept, to_host
 from ..base.threads import core_count
 from ..problems.linear import Linear
 from ..problems.rows import SparseRows
 from .llvm import elementwise as xp
-from .llvm.compiler import Kernel, aligned_zeros, cached, vector_bytes
+from .llvm.compiler import Kernel, cached, vector_bytes
 from .llvm.program import Array, Program
 from .llvm.values import Value
 from .losses import LossWriter

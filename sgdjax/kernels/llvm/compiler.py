@@ -12,7 +12,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import platformdirs
 from llvmlite import binding
 
@@ -129,11 +128,3 @@ def cached(build: Callable[..., Kernel]) -> Callable[..., Kernel]:
     """Keep recent kernels loaded, for each description and target CPU."""
     keyed = functools.lru_cache(128)(lambda _cpu, *description: build(*description))
     return lambda *description: keyed(os.environ.get("SGDJAX_CPU"), *description)
-
-
-def aligned_zeros(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
-    """Zeros that start on a cache line, so that no vector load straddles two."""
-    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
-    memory = np.zeros(size + 64, np.uint8)
-    start = -memory.ctypes.data % 64
-    return memory[start : start + size].view(dtype).reshape(shape)

@@ -6,13 +6,14 @@ from typing import Any
 import jax
 import numpy as np
 
+from ...base.precision import aligned_zeros
 from ...base.programs import Programs
 from ...methods.base import Method
 from ...problems.linear import Linear
 from ..draws import group_size, layout, padded_rows
 from ..host import HostKernel
 from ..llvm.calls import Call
-from ..llvm.compiler import Kernel, aligned_zeros, cached
+from ..llvm.compiler import Kernel, cached
 from ..recipe import Recipe, data_arguments, shared_arguments
 from .rule import Rule, traced
 from .shared import TABLES, tabulate
