@@ -1,6 +1,4 @@
-"""The default `sgdjax study` against a bare optax script, each from a new process to its exit.
-
-    python benchmarks/cold_start.py
+"""`sgdjax study` against a bare optax script, and `sgdjax compare`, from a new process to its exit.
 
 Both run 256 seeds for 10,000 steps on the breast-cancer data, record the objective at about 50
 steps, and subtract f*. The command also picks its step, records four more metrics and checks the
@@ -14,15 +12,16 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 from timing import print_table
 
-REPEATS, TARGET = 5, 2
+REPEATS = 3
 
 BARE_SCRIPT = """
-import sys
 import jax, jax.numpy as jnp, numpy as np, optax
+from matplotlib.figure import Figure
 from sklearn.datasets import load_breast_cancer
 
 rows, labels = load_breast_cancer(return_X_y=True)
@@ -56,12 +55,9 @@ def run(key):
 values = jax.jit(jax.vmap(run))(jax.random.split(jax.random.key(0), 256))
 gaps = np.mean(np.asarray(values), axis=0) - float(loss(best, rows))
 print(gaps[-1])
-if "--no-plot" not in sys.argv:
-    from matplotlib.figure import Figure
-
-    figure = Figure()
-    figure.add_subplot().loglog(200 * np.arange(1, 51), gaps)
-    figure.savefig("bare.png")
+figure = Figure()
+figure.add_subplot().loglog(200 * np.arange(1, 51), gaps)
+figure.savefig("bare.png")
 """
 
 
@@ -73,7 +69,7 @@ def launch(arguments: list[str], folder: str, cache: str) -> tuple[float, str]:
     return time.perf_counter() - began, output.decode()
 
 
-def main() -> None:
+def cold_start(a9a: Path) -> None:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "bare.py").write_text(BARE_SCRIPT)
         command, kept = ["-m", "sgdjax", "study"], f"{folder}/kernels"
@@ -83,24 +79,17 @@ def main() -> None:
         if abs(ours / theirs - 1) > 0.05:
             raise SystemExit(f"the script ends at a gap of {theirs:.4g}, but sgdjax at {ours:.4g}.")
 
-        def row(name: str, flags: list[str]) -> list[str]:
-            rounds = [
-                [
-                    launch(["bare.py", *flags], folder, kept)[0],
-                    launch(command + flags, folder, tempfile.mkdtemp(dir=folder))[0],
-                    launch(command + flags, folder, kept)[0],
-                ]
-                for _ in range(REPEATS)
-            ]
-            bare, *own = map(statistics.median, zip(*rounds, strict=True))
-            return [name, f"{bare:.2f} s", *(f"{each:.2f} s ({each / bare:.2f}×)" for each in own)]
+        def seconds(arguments: list[str], repeats: int, cache: str | None = kept) -> str:
+            caches = (cache or tempfile.mkdtemp(dir=folder) for _ in range(repeats))
+            return f"{statistics.median(launch(arguments, folder, c)[0] for c in caches):.1f}"
 
-        print_table(
-            f"Cold start: medians of {REPEATS}; the target is within {TARGET}× of the script",
-            ["job", "bare optax script", "`sgdjax study`, first run", "with cached kernels"],
-            (row(*job) for job in (("with a plot", []), ("without", ["--no-plot"]))),
-        )
+        def rows() -> Iterator[list[str]]:
+            yield ["the bare script", seconds(["bare.py"], REPEATS), ""]
+            yield ["`sgdjax study`", seconds(command, REPEATS, None), seconds(command, REPEATS)]
+            if a9a.is_file():
+                compare = ["-m", "sgdjax", "compare", str(a9a.resolve())]
+                times = [seconds(compare, 1, f"{folder}/compared") for _ in range(2)]
+                yield ["`sgdjax compare a9a.bz2`", *times]
 
-
-if __name__ == "__main__":
-    main()
+        header = ["Command", "First run", "With cached kernels"]
+        print_table("From a new process to its exit, in seconds", header, rows())

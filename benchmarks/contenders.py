@@ -24,7 +24,7 @@ Run = Callable[[], np.ndarray]
 
 @dataclasses.dataclass(frozen=True)
 class Task:
-    """L2 logistic regression, or with `hidden` units a tanh network, on Gaussian rows."""
+    """L2 logistic regression on Gaussian rows; softmax with `classes`, a network with `hidden`."""
 
     rows: int
     features: int
@@ -34,9 +34,13 @@ class Task:
     dtype: str = "float32"
     adam: bool = False
     hidden: int = 0
+    classes: int = 0
+    reduction: str = ""  # "SAGA" or "SVRG", where the peers still run SGD
 
     def __str__(self) -> str:
         extras = [self.dtype] * (self.dtype != "float32") + ["Adam"] * self.adam
+        extras += [self.reduction] * bool(self.reduction)
+        extras += [f"softmax of {self.classes} classes"] * (self.classes > 0)
         extras += [f"batch {self.batch}"] * (self.batch > 1)
         extras += [f"MLP with {self.hidden} units"] * (self.hidden > 0)
         size = f"{self.rows:,} × {self.features:,}, {self.seeds:,}, {self.steps:,}"
@@ -52,10 +56,16 @@ class Task:
     def data(self) -> tuple[np.ndarray, np.ndarray]:
         random = np.random.default_rng(0)
         features = random.normal(size=(self.rows, self.features)) / np.sqrt(self.features)
+        if self.classes:
+            scores = features @ random.normal(size=(self.features, self.classes))
+            labels = np.argmax(scores + random.normal(0, 0.5, scores.shape), axis=1)
+            return features.astype(self.dtype), labels.astype(np.int32)
         scores = features @ random.normal(size=self.features) + random.normal(0, 0.5, self.rows)
         return features.astype(self.dtype), np.sign(scores).astype(self.dtype)
 
     def start(self) -> Any:
+        if self.classes:
+            return np.zeros((self.features, self.classes), self.dtype)
         if not self.hidden:
             return np.zeros(self.features, self.dtype)
         random = np.random.default_rng(1)
@@ -71,6 +81,8 @@ def mean_loss(x: Any, examples: tuple[Any, Any]) -> jax.Array:
     features, labels = examples
     if isinstance(x, dict):
         features, x = jnp.tanh(features @ x["inner"] + x["bias"]), x["outer"]
+    if x.ndim == 2:
+        return jnp.mean(optax.softmax_cross_entropy_with_integer_labels(features @ x, labels))
     return jnp.mean(jax.nn.softplus(-labels * (features @ x)))
 
 
@@ -90,11 +102,11 @@ def ours(task: Task, backend: str = "auto") -> Run:
     if task.adam:
         method = sj.Optax(optax.adam(ADAM_RATE), sampler=sampler)
     else:
-        method = sj.SGD(STEP_SIZE, sampler=sampler)
+        method = getattr(sj, task.reduction or "SGD")(STEP_SIZE, sampler=sampler)
     if task.hidden:
         problem = sj.FiniteSum(mean_loss, task.data(), l2=L2)
     else:
-        problem = sj.Logistic(*task.data(), l2=L2)
+        problem = (sj.Softmax if task.classes else sj.Logistic)(*task.data(), l2=L2)
     study = functools.partial(
         sj.monte_carlo,
         problem,
@@ -207,22 +219,3 @@ def numba_loop(task: Task) -> Run:
     sgd, data = _numba_sgd(), task.data()
     numbers = tuple(np.array([0, 1, STEP_SIZE / task.batch, 1 - STEP_SIZE * L2], task.dtype))
     return lambda: host_objective(sgd(*data, task.seeds, task.steps, task.batch, numbers), *data)
-
-
-def scikit_learn(task: Task) -> Run:
-    """One seed. It reshuffles instead of drawing, so the steps must be whole epochs."""
-    from sklearn.linear_model import SGDClassifier
-
-    assert task.seeds == 1 and task.steps % task.rows == 0
-    data = task.data()
-    model = SGDClassifier(
-        "log_loss",
-        alpha=L2,
-        fit_intercept=False,
-        learning_rate="constant",
-        eta0=STEP_SIZE,
-        max_iter=task.steps // task.rows,
-        tol=None,
-        random_state=0,
-    )
-    return lambda: host_objective(model.fit(*data).coef_, *data)

@@ -2,6 +2,7 @@
 
     python benchmarks/speed.py [section ...] [--a9a path]
 
+Without sections it prints the tables of docs/speed.md, in about five minutes.
 It stops with an error if a peer does not reach the same objective.
 """
 
@@ -19,6 +20,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from cold_start import cold_start
 from contenders import (
     Task,
     general,
@@ -26,7 +28,6 @@ from contenders import (
     optax_loop,
     ours,
     recording_optax_loop,
-    scikit_learn,
 )
 from limits import least_nanoseconds
 from sparse_epoch import sparse
@@ -38,8 +39,7 @@ from sgdjax.base.threads import core_count
 SMALL = Task(569, 30, 512, 20_000)
 LONG = Task(32_561, 123, 256, 50_000)
 WIDE = Task(5_000, 784, 256, 10_000)
-# Over the optax loop and the numba loop, and the general path over the optax loop.
-TARGETS = {SMALL: (20, 3, 3), LONG: (10, 3, 1), WIDE: (5, 1, 1)}
+TASKS = (SMALL, LONG, WIDE)
 TASK = "Rows × features, seeds, steps"
 
 
@@ -48,12 +48,9 @@ def measure(contender: Any, task: Task) -> Timing:
         return timed(contender(task))
 
 
-def race(task: Task, *contenders: Any, fresh: bool = False) -> list[Timing]:
+def race(task: Task, *contenders: Any) -> list[Timing]:
     """The first contender is ours, whose seeds set the standard for the objective."""
-    timings = [
-        in_fresh_process(measure, each, task) if fresh else measure(each, task)
-        for each in contenders
-    ]
+    timings = [measure(each, task) for each in contenders]
     standard = timings[0].result if task.seeds > 15 else ours(task.but(seeds=16))()
     for contender, timing in zip(contenders, timings, strict=True):
         require_same_objective(f"{contender.__name__} on {task}", standard, timing.result)
@@ -64,55 +61,45 @@ def per_step(task: Task, *timings: Timing) -> list[str]:
     return [f"{task.nanoseconds(timing.median):,.1f}" for timing in timings]
 
 
-def rows() -> None:
-    names = ["fused", "general", "optax", "numba"]
-    found = {
-        task: race(task, ours, general, optax_loop, numba_loop, fresh=True) for task in TARGETS
-    }
-    lines, costs = [], []
-    for task, timings in found.items():
-        fused, plain, optax, numba = (timing.median for timing in timings)
-        pairs = ((optax, fused), (numba, fused), (optax, plain))
-        ratios = [ratio(*pair, target) for pair, target in zip(pairs, TARGETS[task], strict=True)]
-        lines.append([task, *per_step(task, *timings), *ratios])
-        costs.append([task, *(f"{t.warm_up:.1f} s, {t.peak_bytes / 1e6:.0f} MB" for t in timings)])
-    header = [TASK, *names, "fused over optax", "fused over numba", "general over optax"]
-    print_table("The whole call, in ns a seed-step", header, lines)
-    print_table("Compilation with an empty cache, and peak memory", [TASK, *names], costs)
-
-
-def _against_peers(task: Task) -> list[Any]:
-    fused, optax, numba = race(task, ours, optax_loop, numba_loop)
-    ratios = [ratio(peer.median, fused.median) for peer in (optax, numba)]
-    return [task, *per_step(task, fused, optax, numba), *ratios]
-
-
-def shapes() -> None:
-    tasks = [
-        Task(569, 3, 512, 10_000),
-        Task(569, 33, 513, 10_000),
-        Task(2_000, 65, 100, 40_000),
-        Task(10_000, 129, 257, 12_000),
-        Task(5_000, 301, 17, 100_000),
-        Task(1_000, 4_097, 67, 5_000),
-        SMALL.but(dtype="float64", steps=10_000),
-        WIDE.but(dtype="float64", steps=3_000),
-        SMALL.but(batch=32, steps=1_000),
-        LONG.but(batch=32, steps=1_000),
-    ]
-    header = [TASK, "fused", "optax", "numba", "Over optax", "Over numba"]
-    print_table(
-        "Odd shapes, float64 and batches, in ns a seed-step", header, map(_against_peers, tasks)
-    )
-
-
-def one_seed() -> None:
+def sgd() -> None:
     def line(task: Task) -> list[Any]:
-        task = task.but(seeds=1, steps=task.rows * (400_000 // task.rows))
-        return [task, *per_step(task, *race(task, ours, optax_loop, numba_loop, scikit_learn))]
+        fused, _, optax, numba = timings = race(task, ours, general, optax_loop, numba_loop)
+        ratios = [ratio(peer.median, fused.median) for peer in (optax, numba)]
+        return [task, *per_step(task, *timings), *ratios]
 
-    header = [TASK, "fused", "optax", "numba", "scikit-learn"]
-    print_table("One seed, in ns a step", header, map(line, TARGETS))
+    others = [
+        Task(1_000, 4_097, 67, 1_000),
+        LONG.but(batch=32, steps=500),
+        SMALL.but(dtype="float64", steps=5_000),
+        SMALL.but(seeds=1, steps=400_000),
+    ]
+    header = [TASK, "fused", "general", "optax", "numba", "Over optax", "Over numba"]
+    print_table("SGD, in ns a seed-step", header, map(line, [*TASKS, *others]))
+
+
+def methods() -> None:
+    short = SMALL.but(steps=10_000)
+
+    def line(task: Task) -> list[Any]:
+        if task.reduction:
+            timings = [*race(task, ours, general), measure(optax_loop, task)]
+        else:
+            timings = race(task, *[ours] * (not task.hidden), general, optax_loop)
+        cells = [""] * bool(task.hidden) + per_step(task, *timings)
+        return [task, *cells, ratio(timings[-1].median, timings[0].median)]
+
+    tasks = [
+        short.but(adam=True),
+        LONG.but(adam=True, steps=10_000),
+        WIDE.but(adam=True, steps=3_000),
+        short.but(reduction="SAGA"),
+        short.but(reduction="SVRG"),
+        short.but(classes=10, steps=5_000),
+        SMALL.but(adam=True, hidden=32, seeds=256, steps=2_000),
+        SMALL.but(adam=True, hidden=32, seeds=256, steps=300, batch=32),
+    ]
+    header = [TASK, "fused", "general", "optax", "Over optax"]
+    print_table("Other methods and models, in ns a seed-step", header, map(line, tasks))
 
 
 def limits() -> None:
@@ -120,35 +107,17 @@ def limits() -> None:
         spent, least = task.nanoseconds(measure(ours, task).median), least_nanoseconds(task)
         return [task, *(f"{each:.1f}" for each in (spent, *least)), ratio(spent, max(least))]
 
-    tasks = [*TARGETS, SMALL.but(dtype="float64"), WIDE.but(dtype="float64")]
+    tasks = [*TASKS, SMALL.but(dtype="float64"), WIDE.but(dtype="float64")]
     tasks += [task.but(batch=32, steps=1_000) for task in (SMALL, LONG)]
     tasks += [task.but(seeds=1, steps=10**6) for task in (SMALL, WIDE)]
     header = [TASK, "fused", "Arithmetic alone", "Reading alone", "Over the limit"]
     print_table("Distance from the machine's limit, in ns a seed-step", header, map(line, tasks))
 
 
-def any_method() -> None:
-    def line(task: Task) -> list[Any]:
-        plain, optax = race(task, general, optax_loop)
-        return [task, *per_step(task, plain, optax), ratio(optax.median, plain.median, 1)]
-
-    tasks = [
-        SMALL.but(adam=True, steps=5_000),
-        LONG.but(adam=True, steps=8_000),
-        WIDE.but(adam=True, steps=3_000),
-        LONG.but(adam=True, batch=32, steps=1_000),
-        SMALL.but(adam=True, hidden=32, seeds=256, steps=2_000),
-        SMALL.but(adam=True, hidden=32, seeds=256, steps=500, batch=32),
-        WIDE.but(adam=True, hidden=64, seeds=16, steps=500, batch=32),
-    ]
-    header = [TASK, "general", "optax", "Over optax"]
-    print_table("The general path, in ns a seed-step", header, map(line, tasks))
-
-
 def _a9a_study(path: Path, is_ours: bool) -> Timing:
     data, l2, step_size = sj.load_data(path), 1e-4, 0.01
     problem = sj.Logistic(data.features, data.targets, l2=l2)
-    options = {"key": jax.random.key(0), "steps": 10 * problem.num_examples, "progress": False}
+    options = {"key": jax.random.key(0), "steps": 2 * problem.num_examples, "progress": False}
     if is_ours:
         return timed(lambda: sj.monte_carlo(problem, sj.SGD(step_size), **options)["gap"][:, -1])
     at = sj.monte_carlo(problem, sj.SGD(step_size), seeds=1, **options).steps
@@ -172,9 +141,9 @@ def study(path: Path) -> None:
         ]
         for name, t in zip(("sgdjax", "optax loop"), found, strict=True)
     ]
-    ratios = [ratio(found[1].median, found[0].median, 5), ratio(found[1].first, found[0].first)]
+    ratios = [ratio(found[1].median, found[0].median), ratio(found[1].first, found[0].first)]
     print_table(
-        "a9a, 256 seeds, 10 epochs, the default metrics and recorded steps",
+        "a9a, 256 seeds, 2 epochs, the default metrics and recorded steps",
         ["", "Later calls, s", "First call, s", "Peak memory, MB", "Last mean gap"],
         [*lines, ["Speed-up", *ratios, "", ""]],
     )
@@ -220,10 +189,11 @@ def machine() -> str:
 
 
 def main() -> None:
-    sections = {each.__name__: each for each in (rows, shapes, one_seed, limits, any_method)}
-    sections |= {"study": lambda: study(options.a9a), "sparse": sparse, "growth": growth}
+    usual = {"sgd": sgd, "methods": methods, "study": lambda: study(options.a9a), "sparse": sparse}
+    usual |= {"cold": lambda: cold_start(options.a9a)}
+    sections = usual | {"limits": limits, "growth": growth}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("sections", nargs="*", help=f"any of {', '.join(sections)}; default: all")
+    parser.add_argument("sections", nargs="*", help=f"any of {', '.join(sections)}")
     parser.add_argument(
         "--a9a", type=Path, default=Path(os.environ.get("SGDJAX_DATA", "."), "a9a.bz2")
     )
@@ -231,7 +201,7 @@ def main() -> None:
     if unknown := set(options.sections) - set(sections):
         parser.error(f"unknown section {unknown.pop()!r}; choose from {', '.join(sections)}")
     print(f"{machine()}.")
-    for name in options.sections or sections:
+    for name in options.sections or usual:
         sections[name]()
 
 

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-# After the first call, a contender gets between 3 and 9 more, as this much time allows.
-_PATIENCE_SECONDS = 1.5
+# After the first call, a contender gets between 1 and 9 more, as this much time allows.
+_PATIENCE_SECONDS = 2.0
 
 
 class Timing(NamedTuple):
@@ -42,7 +42,7 @@ def reset_peak() -> int:
 def timed(call: Callable[[], Any]) -> Timing:
     """`call` must return only when its work is done."""
     before, seconds = reset_peak(), []
-    while len(seconds) < 4 or (len(seconds) < 10 and sum(seconds[1:]) < _PATIENCE_SECONDS):
+    while len(seconds) < 2 or (len(seconds) < 10 and sum(seconds[1:]) < _PATIENCE_SECONDS):
         began = time.perf_counter()
         result = call()
         seconds.append(time.perf_counter() - began)
@@ -70,10 +70,8 @@ def require_same_objective(name: str, ours: np.ndarray, theirs: np.ndarray) -> N
         )
 
 
-def ratio(slower: float, faster: float, target: float | None = None) -> str:
-    found = slower / faster
-    verdict = "" if target is None else f" ({'target' if found >= target else 'MISSES'} {target}×)"
-    return f"{found:.1f}×{verdict}"
+def ratio(slower: float, faster: float) -> str:
+    return f"{slower / faster:.1f}×"
 
 
 def print_table(title: str, header: list[str], rows: Iterable[list[Any]]) -> None:
