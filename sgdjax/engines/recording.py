@@ -1,5 +1,6 @@
 """Measuring every seed at a recorded step. Linear problems are measured in float64."""
 
+import contextlib
 import functools
 from typing import Any
 
@@ -7,6 +8,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from ..base.guarantees import HypothesesNotMet
 from ..base.precision import float64_on_host, in_float64
 from ..base.programs import Programs
 from ..base.trees import PyTree
@@ -15,8 +17,8 @@ from ..core.state import State
 from ..kernels import gpu_evaluate
 from ..kernels.choice import has_compiled_loss
 from ..problems.base import Problem, linear_model
-from ..problems.host import DENSE_WIDTH, HostLinear
 from ..problems.linear import Linear
+from ..problems.quadratic_model import QuadraticModel
 from ..problems.solver import linear_optimum
 from .base import SEED_AXES, Engine, Piece
 from .devices import BY_SEED, SHARED, over_seeds
@@ -43,9 +45,13 @@ def _losses_and_gradients(
     return losses, gradients
 
 
-def _is_small_quadratic(host: HostLinear) -> bool:
-    narrow = host.width <= min(DENSE_WIDTH, 2 * host.length)
-    return host.loss.is_quadratic and host.l1 == 0 and narrow
+def _small_quadratic(problem: Linear) -> QuadraticModel | None:
+    """The exact model, where it is cheaper than a pass over the rows."""
+    host = problem.linear_model()
+    if problem.is_quadratic and host.width <= 2 * host.length:
+        with contextlib.suppress(HypothesesNotMet):
+            return problem.quadratic_model()
+    return None
 
 
 def _measure_linear(
@@ -58,10 +64,10 @@ def _measure_linear(
         found["distance_sq"] = np.sum((x - best.x) ** 2, axis=axes)
     if names == ["distance_sq"]:
         return found
-    if best is not None and _is_small_quadratic(problem.linear_model()):
-        hessian = problem.linear_model().quadratic_hessian
-        gradients = np.einsum("si,ij->sj", x - best.x, hessian, optimize=True)
-        found["gap"] = np.maximum(np.sum((x - best.x) * gradients, axis=1) / 2, 0)
+    if best is not None and (model := _small_quadratic(problem)):
+        errors = model.offset(x)
+        gradients = errors @ model.hessian
+        found["gap"] = np.maximum(np.sum(errors * gradients, axis=1) / 2, 0)
         found["objective"] = best.value + found["gap"]
     else:
         with_gradient = any(name.endswith("grad_norm_sq") for name in names)

@@ -17,7 +17,7 @@ from ..base.precision import float64_on_host, in_float64, is_traced
 from ..base.settings import is_zero, number
 from ..base.trees import Module, PyTree
 from ..sampling import Batch, Examples
-from .facts import Constants, NoOptimum, Optimum
+from .facts import UNCERTIFIED, Constants, NoOptimum, Optimum
 from .host import HostLinear
 from .losses import soft_threshold
 from .quadratic_model import QuadraticModel
@@ -113,7 +113,7 @@ class Problem(Module):
             raise NoOptimum(f"{type(self).__name__} has no optimum under jit, vmap or grad.")
         found = optimum(self, x0)
         if not found.is_certified:
-            raise NoOptimum(f"the optimum of {self!r} could not be certified; set l2 > 0.")
+            raise NoOptimum(f"{UNCERTIFIED}.")
         with float64_on_host():
             return in_float64(self.trained(found.x))
 

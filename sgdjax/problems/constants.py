@@ -2,9 +2,11 @@
 
 import numpy as np
 
+from ..base.guarantees import HypothesesNotMet
+from .conditioning import row_spectrum
 from .facts import Constants, NoOptimum
 from .host import DENSE_WIDTH, HostLinear
-from .rows import is_sparse
+from .rows import dense, is_sparse
 from .solver import linear_optimum
 
 
@@ -24,20 +26,24 @@ def _strong_convexity(host: HostLinear) -> float:
     from_ridge = 0.0 if host.intercept else host.l2
     if not host.loss.is_quadratic or host.width > DENSE_WIDTH:
         return from_ridge
-    spectrum = np.linalg.eigvalsh(host.quadratic_hessian)
-    is_singular = spectrum[0] <= host.width * np.finfo(float).eps * spectrum[-1]
-    return from_ridge if is_singular else max(spectrum[0], from_ridge)
+    try:
+        found = row_spectrum(host, host.hessian())
+    except HypothesesNotMet:
+        return from_ridge
+    return from_ridge if found.is_singular else max(found.values[0] * (1 - found.error), from_ridge)
 
 
 def _shares_one_hessian(host: HostLinear) -> bool:
-    """Is weight_j·a_j a_j' the same for all j? Then least squares has a constant variance."""
-    sizes = host.weights * host.row_norms_sq
-    first = host.matrix[[0]].toarray()[0] if is_sparse(host.matrix) else host.matrix[0]
-    overlaps = host.weights * host.weights[0] * (host.matrix @ first) ** 2
-    return bool(
-        np.allclose(sizes, sizes[0], rtol=1e-14, atol=0)
-        and np.allclose(overlaps, sizes[0] ** 2, rtol=1e-14, atol=0)
+    """Is weight_j·a_j a_j' the very same for all j? Then least squares has a constant variance."""
+    first = dense(host.matrix[[0]])[0]
+    columns = np.flatnonzero(first)
+    stored = (
+        host.matrix.count_nonzero() if is_sparse(host.matrix) else np.count_nonzero(host.matrix)
     )
+    if np.ptp(host.weights) or stored != host.length * len(columns):
+        return False
+    rows, first = dense(host.matrix[:, columns]), first[columns]
+    return bool(np.all((rows == first).all(axis=1) | (rows == -first).all(axis=1)))
 
 
 def _variance_at_optimum(host: HostLinear, row_weights: np.ndarray) -> float | None:

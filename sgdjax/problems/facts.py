@@ -10,6 +10,11 @@ from numpy.typing import ArrayLike
 from ..base.immutable import Immutable
 from ..base.trees import read_only
 
+UNCERTIFIED = (
+    "the optimum could not be certified; set l2 > 0, standardise the features, or drop those that "
+    "nearly repeat others"
+)
+
 
 class NoOptimum(ValueError):
     """The problem has no minimiser, or none that can be certified."""

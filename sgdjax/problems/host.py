@@ -2,20 +2,28 @@
 
 import dataclasses
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from .losses import Loss
-from .rows import is_sparse
+from .losses import Loss, soft_threshold
+from .rows import dense, is_sparse
 
 # Up to this many features, d × d matrices are formed; beyond it, only products with them.
 DENSE_WIDTH = 1024
+EPSILON = float(np.finfo(np.float64).eps)
+_BLOCK = 8192
 
 
 def by_row(factors: Any, values: np.ndarray) -> np.ndarray:
     """Multiply along the first axis."""
     return (values.T * factors).T
+
+
+def sizes_sq(values: np.ndarray) -> np.ndarray:
+    """The squared length of each entry on the first axis."""
+    return values**2 if values.ndim == 1 else np.sum(values**2, axis=1)
 
 
 @dataclasses.dataclass(eq=False)
@@ -35,6 +43,12 @@ class HostLinear:
         self.shape, self.shares = (self.width, *self.outputs), self.weights / self.length
         self.mask = np.ones(self.width)
         self.mask[self.width - self.intercept :] = 0
+        # The error of a sum over the rows, as a share of the sum of its terms' sizes.
+        self.rounding = EPSILON * (8 + self.length**0.5)
+
+    def blocks(self) -> Iterator[tuple[slice, Any]]:
+        for start in range(0, self.length, _BLOCK):
+            yield slice(start, start + _BLOCK), self.matrix[start : start + _BLOCK]
 
     def compact(self) -> tuple["HostLinear", Any]:
         """This problem and the columns that it keeps: only the used ones, if most are empty."""
@@ -65,12 +79,37 @@ class HostLinear:
     def gradient(self, x: np.ndarray) -> np.ndarray:
         return self.pull_back(self.slopes(x)) + self.l2 * by_row(self.mask, x)
 
+    def least_subgradient(self, x: np.ndarray) -> np.ndarray:
+        """One of the whole objective, as short as the l1 penalty's kinks allow."""
+        gradient, most = self.gradient(x), by_row(self.l1 * self.mask, np.ones_like(x))
+        return np.where(x == 0, soft_threshold(np, gradient, most), gradient + most * np.sign(x))
+
+    def chances(self, row_weights: np.ndarray | float) -> np.ndarray:
+        """Each row's probability under a sampler with these weights."""
+        scaled = np.broadcast_to(self.length * row_weights, self.length)
+        return np.divide(1, scaled, np.zeros(self.length), where=scaled > 0)
+
+    def alike(
+        self, slopes: np.ndarray, row_weights: np.ndarray | float, second_moments: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The columns where all gradients are so alike that E g² - (E g)² would cancel.
+
+        With them come their deviations from the mean, times the root of each row's chance.
+        """
+        mean = self.pull_back(slopes)
+        columns = np.flatnonzero(sizes_sq(mean) > 0.999 * second_moments)
+        drawn = by_row(self.weights * row_weights, slopes)
+        gradients = np.einsum("ja,j...->ja...", dense(self.matrix[:, columns]), drawn)
+        return columns, by_row(np.sqrt(self.chances(row_weights)), gradients - mean[columns])
+
     def variance(self, x: np.ndarray, row_weights: np.ndarray | float = 1.0) -> float:
         """V(x), the variance of one example's gradient, as a sampler weights it."""
         slopes = self.slopes(x)
-        sizes = (slopes**2).reshape(self.length, -1).sum(axis=1)
-        second_moment = np.sum(self.shares * self.weights * row_weights * sizes * self.row_norms_sq)
-        return max(float(second_moment - np.sum(self.pull_back(slopes) ** 2)), 0.0)
+        factors = self.shares * self.weights * row_weights * sizes_sq(slopes)
+        second_moments = self.squares_times(factors, by_column=True)
+        columns, deviations = self.alike(slopes, row_weights, second_moments)
+        others = np.delete(second_moments - sizes_sq(self.pull_back(slopes)), columns)
+        return float(others.sum() + np.sum(deviations**2))
 
     def gram(self, factors: Any = 1.0) -> np.ndarray:
         """The weighted mean of factor_j·a_j a_j'."""
@@ -78,9 +117,8 @@ class HostLinear:
         if is_sparse(self.matrix):
             return (self.matrix.T @ self.matrix.multiply(factors[:, None]).tocsr()).toarray()
         total = np.zeros((self.width, self.width))
-        for start in range(0, self.length, 8192):
-            block = self.matrix[start : start + 8192]
-            total += block.T @ by_row(factors[start : start + 8192], block)
+        for rows, block in self.blocks():
+            total += block.T @ by_row(factors[rows], block)
         return total
 
     def top_eigenvalue(self, scale: float, ridge: float) -> float:
@@ -117,10 +155,15 @@ class HostLinear:
         return self.squares_times(np.ones(self.width), by_column=False)
 
     @functools.cached_property
+    def column_norms(self) -> np.ndarray:
+        """The weighted root mean square of each column."""
+        return np.sqrt(self.squares_times(self.shares, by_column=True))
+
+    @functools.cached_property
     def covariance(self) -> np.ndarray:
         return self.gram()
 
-    @functools.cached_property
-    def quadratic_hessian(self) -> np.ndarray:
-        """The Hessian that least squares has on this data."""
-        return self.covariance + self.l2 * np.diag(self.mask)
+    def hessian(self, curvatures: np.ndarray | None = None) -> np.ndarray:
+        """f's, where the loss has these curvatures; by default, that of least squares."""
+        gram = self.covariance if curvatures is None else self.gram(curvatures)
+        return gram + self.l2 * np.diag(self.mask)

@@ -13,6 +13,7 @@ from ..base.guarantees import HypothesesNotMet, require
 from ..base.precision import Precise, is_traced, kept, require_real, to_host
 from ..base.trees import Array, PyTree, read_only
 from ..sampling import Examples
+from .conditioning import matrix_spectrum
 from .facts import Constants, Optimum
 from .host import DENSE_WIDTH
 from .laws import Law, NoiseLike, as_law
@@ -30,8 +31,9 @@ class _Constant(eqx.Module):
 
 class _AdditiveModel(QuadraticModel):
     def __init__(self, hessian: np.ndarray, minimiser: np.ndarray, variance: float):
-        self.hessian = np.diag(hessian) if hessian.ndim == 1 else hessian
         self.minimiser, self.minimum, self.variance = minimiser, 0.0, variance
+        matrix = np.diag(hessian) if hessian.ndim == 1 else hessian
+        self._take(matrix, matrix_spectrum(matrix))
 
     @functools.cached_property
     def noise_at_optimum(self) -> np.ndarray:

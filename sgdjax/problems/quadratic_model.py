@@ -1,4 +1,4 @@
-"""The second-order model of a problem at its optimum, in terms of e = x - x*.
+"""The second-order model of a problem at its optimum, in terms of e, the offset from x*.
 
 A moment is E zz' for z = (e, 1), so that one matrix holds both E ee' and E e.
 """
@@ -11,6 +11,7 @@ import numpy as np
 
 from ..base.guarantees import require
 from ..base.trees import Array
+from .conditioning import WELL_SCALED, Spectrum
 from .host import by_row
 
 # Up to this width the draws' fourth moments fit in cache, and replace the pass over the data.
@@ -18,11 +19,33 @@ TENSOR_WIDTH = 32
 
 
 class QuadraticModel(abc.ABC):
-    """f = minimum + e'He/2, where one draw's gradient is He plus noise that is affine in e."""
+    """f = minimum + e'He/2, where one draw's gradient is He plus noise that is affine in e.
+
+    Everything but `minimiser` is in the coordinates of e, which is `offset(x)`. Where sums over
+    the entries of x would cancel, those are the Hessian's eigenvectors, the columns of `axes`.
+    """
 
     hessian: np.ndarray
     minimiser: np.ndarray
     minimum: float
+    axes: np.ndarray | None = None
+    # The Hessian's nonzero eigenvalues and their vectors. No gradient leaves their span.
+    spectrum: tuple[np.ndarray, np.ndarray]
+
+    def _take(self, hessian: np.ndarray, found: Spectrum, *, rotate: bool = True) -> None:
+        """Choose the coordinates, given the Hessian in those of x."""
+        self.hessian, vectors, rank = hessian, found.axes, len(found.values)
+        if rotate and (found.is_singular or found.ratio < WELL_SCALED):
+            self.axes, vectors = found.axes, np.eye(len(vectors))
+            self.hessian = np.diag(np.pad(found.values, (0, len(vectors) - rank)))
+        self.spectrum = found.values, vectors[:, :rank]
+
+    def offset(self, x: Array) -> Array:
+        """e, for each x on the last axis."""
+        return x - self.minimiser if self.axes is None else (x - self.minimiser) @ self.axes
+
+    def point(self, offset: Array) -> Array:
+        return self.minimiser + (offset if self.axes is None else offset @ self.axes.T)
 
     @property
     @abc.abstractmethod
@@ -36,7 +59,7 @@ class QuadraticModel(abc.ABC):
     @property
     @abc.abstractmethod
     def variance_terms(self) -> tuple[np.ndarray, np.ndarray, float]:
-        """Q, q and σ*² in V(x) = e'Qe + 2q'e + σ*²."""
+        """Q, q and σ*² in V(x) ≤ e'Qe + 2q'e + σ*², which is an equality but for rounding."""
 
     @abc.abstractmethod
     def covariance_map(self, uses: int) -> Callable[[Array], Array]:
@@ -50,13 +73,6 @@ class QuadraticModel(abc.ABC):
     def covariance_work(self) -> float:
         """The multiplications in one call of that map."""
         return 0
-
-    @functools.cached_property
-    def spectrum(self) -> tuple[np.ndarray, np.ndarray]:
-        """The Hessian's nonzero eigenvalues and their vectors. No step leaves their span."""
-        values, vectors = np.linalg.eigh(self.hessian)
-        kept = values > len(values) * np.finfo(float).eps * values[-1]
-        return values[kept], vectors[:, kept]
 
     @functools.cached_property
     def growth_terms(self) -> tuple[np.ndarray, np.ndarray]:

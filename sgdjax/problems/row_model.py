@@ -3,10 +3,10 @@
 With e = x - x*, example j has the gradient (h_j·a_j'e + d_j)·a_j plus that of the penalty.
 """
 
+import dataclasses
 import functools
 import hashlib
 from collections.abc import Callable
-from typing import Any
 
 import equinox as eqx
 import numpy as np
@@ -14,31 +14,57 @@ import numpy as np
 from ..base.guarantees import HypothesesNotMet, require
 from ..base.precision import kept
 from ..base.trees import Array
-from .facts import NoOptimum
-from .host import DENSE_WIDTH, HostLinear
+from .certificate import value_rounding
+from .conditioning import row_spectrum
+from .facts import UNCERTIFIED, NoOptimum, Optimum
+from .host import DENSE_WIDTH, HostLinear, by_row
 from .quadratic_model import TENSOR_WIDTH, QuadraticModel
-from .rows import is_sparse
+from .rows import dense, is_sparse
 from .solver import linear_optimum
 
-_BLOCK = 8192
 MAX_ENTRIES = 2**27
 
 
+class _ByTensor(eqx.Module):
+    """The covariance from the fourth moments of the rows, which were summed once."""
+
+    tensor: Array
+
+    def __call__(self, moment: Array) -> Array:
+        return (self.tensor @ moment.ravel()).reshape(moment.shape)
+
+
 class _ByRows(eqx.Module):
-    """The covariance from `rows` and `slopes`, or from the `tensor` that sums over them once."""
+    """The covariance of (row + rows_j)·(slope + slopes_j)'z, where `row` and `slope` are means.
 
-    mean_gradient: Array
-    rows: Any = None
-    slopes: Any = None
-    tensor: Any = None
+    Their product never enters, so nothing cancels when the gradients are nearly all alike.
+    """
 
-    def __call__(self, moment: Any) -> Any:
-        if self.tensor is not None:
-            second = (self.tensor @ moment.ravel()).reshape(moment.shape)
-        else:
-            slopes_sq = ((self.slopes @ moment) * self.slopes).sum(axis=1)
-            second = self.rows.T @ (slopes_sq[:, None] * self.rows)
-        return second - self.mean_gradient @ moment @ self.mean_gradient.T
+    chances: Array
+    row: Array
+    rows: Array
+    slope: Array
+    slopes: Array
+    cross: Array
+
+    def __call__(self, moment: Array) -> Array:
+        moved = self.slopes @ moment
+        own, shared = (moved * self.slopes).sum(axis=1), moved @ self.slope
+        whole = own + 2 * shared + self.slope @ moment @ self.slope
+        along = self.rows.T @ (self.chances * (own + shared)) + (self.chances @ own) / 2 * self.row
+        mixed = self.row[:, None] * along[None]
+        second = self.rows.T @ ((self.chances * whole)[:, None] * self.rows)
+        return second + mixed + mixed.T - self.cross @ moment @ self.cross.T
+
+
+def _sharp_optimum(host: HostLinear) -> Optimum:
+    """One at which the gradient may be taken for zero."""
+    try:
+        best = linear_optimum(host)
+    except NoOptimum as error:
+        raise HypothesesNotMet(str(error).rstrip(".")) from None
+    require(best.certificate <= 1e-9 * best.value + 100 * value_rounding(host, best.x), UNCERTIFIED)
+    return best
 
 
 class RowModel(QuadraticModel):
@@ -48,20 +74,36 @@ class RowModel(QuadraticModel):
             f"the problem has {host.width:,} features, and second moments are formed for up to "
             f"{DENSE_WIDTH:,}; use monte_carlo",
         )
-        try:
-            best = linear_optimum(host)
-        except NoOptimum as error:
-            raise HypothesesNotMet(str(error).rstrip(".")) from None
-        require(best.is_certified, "the optimum could not be certified; set l2 > 0")
+        best = _sharp_optimum(host)
         self.host, self.minimiser, self.minimum = host, best.x, best.value
         curvatures = host.loss.curvature(np, host.matrix @ best.x, host.targets)
-        self.curvatures = host.weights * curvatures
-        self.slopes = host.weights * host.slopes(best.x)
-        self.covariance = self.gram(self.curvatures)
-        self.hessian = self.covariance + host.l2 * np.diag(host.mask)
+        self._own_slopes = host.slopes(best.x)
+        self.curvatures, self.slopes = host.weights * curvatures, host.weights * self._own_slopes
         # A weighted draw keeps its mean, and has w_j times the second moment.
         self.row_weights = np.ones(host.length) if row_weights is None else row_weights
-        self.mean_slope = host.matrix.T @ self.slopes / host.length
+        bends = None if host.loss.is_quadratic else curvatures
+        hessian = host.hessian(bends)
+        found = row_spectrum(host, hessian, bends)
+        fits = not is_sparse(host.matrix) or host.length * host.width <= MAX_ENTRIES
+        require(fits or found.ratio > 1e-8, "the features' scales are too far apart; standardise")
+        self._take(hessian, found, rotate=fits)
+
+    @functools.cached_property
+    def _rows(self) -> HostLinear:
+        """The rows in the model's coordinates."""
+        if self.axes is None:
+            return self.host
+        matrix = self.host.matrix @ self.axes
+        matrix[:, len(self.spectrum[0]) :] = 0
+        return dataclasses.replace(self.host, matrix=matrix)
+
+    @functools.cached_property
+    def _covariance(self) -> np.ndarray:
+        return self._gram(self.curvatures)
+
+    @functools.cached_property
+    def _mean_slope(self) -> np.ndarray:
+        return self._rows.pull_back(self._own_slopes)
 
     def drawn_with(self, row_weights: np.ndarray | None) -> "RowModel":
         if row_weights is None:
@@ -69,41 +111,41 @@ class RowModel(QuadraticModel):
         name, host = hashlib.sha256(row_weights.tobytes()).digest(), self.host
         return kept(self, name, lambda: RowModel(host, row_weights))
 
-    def _blocks(self) -> Any:
-        for start in range(0, self.host.length, _BLOCK):
-            yield slice(start, start + _BLOCK), self.host.matrix[start : start + _BLOCK]
-
-    def gram(self, factors: np.ndarray) -> np.ndarray:
+    def _gram(self, factors: np.ndarray) -> np.ndarray:
         """The plain mean of factor_j·a_j a_j'."""
         weights = self.host.weights
-        return self.host.gram(
+        return self._rows.gram(
             np.divide(factors, weights, np.zeros(len(weights)), where=weights > 0)
         )
 
     def noise(self, second_moment: np.ndarray) -> np.ndarray:
         scores_sq = np.empty(self.host.length)
-        for rows, block in self._blocks():
+        for rows, block in self._rows.blocks():
             product = block @ second_moment
             pairs = block.multiply(product) if is_sparse(block) else block * product
             scores_sq[rows] = np.ravel(pairs.sum(axis=1))
-        shared = self.covariance @ second_moment @ self.covariance
-        return self.gram(self.row_weights * self.curvatures**2 * scores_sq) - shared
+        shared = self._covariance @ second_moment @ self._covariance
+        return self._gram(self.row_weights * self.curvatures**2 * scores_sq) - shared
 
     @functools.cached_property
     def noise_at_optimum(self) -> np.ndarray:
-        return self.gram(self.row_weights * self.slopes**2) - np.outer(
-            self.mean_slope, self.mean_slope
-        )
+        second = self._gram(self.row_weights * self.slopes**2)
+        found = second - np.outer(self._mean_slope, self._mean_slope)
+        alike, deviations = self._rows.alike(self._own_slopes, self.row_weights, np.diag(second))
+        found[np.ix_(alike, alike)] = deviations.T @ deviations
+        return found
 
     @functools.cached_property
     def variance_terms(self) -> tuple[np.ndarray, np.ndarray, float]:
-        host, sizes = self.host, self.row_weights * self.curvatures * self.host.row_norms_sq
-        square = self.gram(sizes * self.curvatures) - self.covariance @ self.covariance
-        linear = host.matrix.T @ (sizes * self.slopes) / host.length
+        host, sizes = self._rows, self.row_weights * self.host.row_norms_sq
+        second = self._gram(sizes * self.curvatures**2)
+        linear = host.matrix.T @ (sizes * self.curvatures * self.slopes) / host.length
+        # Each term is a difference, so the whole is raised by what rounding may take from it.
+        margin = 2 * host.width * host.rounding
         return (
-            square,
-            linear - self.covariance @ self.mean_slope,
-            host.variance(self.minimiser, self.row_weights),
+            second - self._covariance @ self._covariance + margin * np.diag(np.diag(second)),
+            linear - self._covariance @ self._mean_slope,
+            np.trace(self.noise_at_optimum) + margin * np.mean(sizes * self.slopes**2),
         )
 
     def _prefers_tensor(self, uses: float) -> bool:
@@ -118,23 +160,24 @@ class RowModel(QuadraticModel):
         return 4 * width**4 if self._prefers_tensor(np.inf) else 2 * length * width**2
 
     def covariance_map(self, uses: int) -> Callable[[Array], Array]:
-        matrix, length = self.host.matrix, self.host.length
+        length, width = self.host.length, self.host.width + 1
         require(
             length * self.host.width <= MAX_ENTRIES,
             f"the data has {length * self.host.width:,} entries when dense, above the limit of "
             f"{MAX_ENTRIES:,}; use monte_carlo",
         )
-        matrix = matrix.toarray() if is_sparse(matrix) else matrix
-        rows = np.pad(matrix, ((0, 0), (0, 1))) / length**0.5
-        slopes = np.column_stack([matrix * self.curvatures[:, None], self.slopes])
-        mean_gradient = rows.T @ slopes / length**0.5
-        slopes *= np.sqrt(self.row_weights)[:, None]
+        matrix, chances = dense(self._rows.matrix), self.host.chances(self.row_weights)
+        # A row and its negative give one gradient. With like signs, like rows have a close mean.
+        signs = np.where(matrix @ self.spectrum[1][:, -1:] < 0, -1, 1).prod(axis=1)
+        rows = by_row(signs, np.pad(matrix, ((0, 0), (0, 1))))
+        slopes = np.column_stack([by_row(self.curvatures, matrix), self.slopes])
+        slopes = by_row(signs * self.row_weights, slopes)
         if not self._prefers_tensor(uses):
-            return _ByRows(mean_gradient, rows, slopes)
-
-        def squares(block: np.ndarray) -> np.ndarray:
-            return np.einsum("ji,jk->jik", block, block).reshape(len(block), -1)
-
-        blocks = (slice(start, start + 2048) for start in range(0, length, 2048))
-        fourth = sum(squares(rows[block]).T @ squares(slopes[block]) for block in blocks)
-        return _ByRows(mean_gradient, tensor=fourth)
+            row, slope = chances @ rows, chances @ slopes
+            rows, slopes = rows - row, slopes - slope
+            return _ByRows(chances, row, rows, slope, slopes, rows.T @ by_row(chances, slopes))
+        mean, fourth = rows.T @ by_row(chances, slopes), np.zeros((width**2, width**2))
+        for block in (slice(start, start + 2048) for start in range(0, length, 2048)):
+            maps = (rows[block, :, None] * slopes[block, None] - mean).reshape(-1, width**2)
+            fourth += maps.T @ by_row(chances[block], maps)
+        return _ByTensor(fourth.reshape((width,) * 4).swapaxes(1, 2).reshape(fourth.shape))

@@ -25,6 +25,10 @@ def is_sparse(matrix: Any) -> bool:
     return sparse is not None and sparse.issparse(matrix)
 
 
+def dense(matrix: Any) -> np.ndarray:
+    return matrix.toarray() if is_sparse(matrix) else matrix
+
+
 class _Rows(eqx.Module):
     entries: Precise
 

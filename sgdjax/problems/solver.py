@@ -10,15 +10,20 @@ from collections.abc import Callable
 import numpy as np
 
 from ..base.precision import notes
+from .certificate import duality_gap, free_directions, free_entries, score_rounding, value_rounding
 from .facts import NoOptimum, Optimum
-from .host import DENSE_WIDTH, HostLinear, by_row
-from .losses import HingeLoss, LogisticLoss, SoftmaxLoss, soft_threshold
+from .host import DENSE_WIDTH, EPSILON, HostLinear, by_row
+from .losses import HingeLoss, LogisticLoss, SoftmaxLoss
+from .rows import dense, is_sparse
 
-_EPS = np.finfo(np.float64).eps
 _DAMPING = 1e-13
 _NEWTON_STEPS = 100
 _ROUNDS = 40
 _MAX_GRAM_WORK = 2e10
+# A column is centred if its mean is about 100 deviations from zero, or more.
+_FAR_FROM_ZERO = 1 - 1e-4
+# How many columns may join the lasso's working set in a round, at least.
+_NEWCOMERS = 200
 
 
 @dataclasses.dataclass
@@ -30,6 +35,8 @@ class _Rounded:
     loss_multipliers: np.ndarray
     l1_multipliers: np.ndarray
     sharpness: float = 1.0
+    # On the working set of a wide lasso, conjugate gradients beat a factorisation.
+    is_iterative: bool = False
 
     def slopes(self, scores: np.ndarray) -> np.ndarray:
         loss, targets = self.host.loss, self.host.targets
@@ -62,6 +69,14 @@ class _Rounded:
         ridge = by_row(self.host.l2 * self.host.mask, np.ones_like(x))
         return ridge + by_row(self.sharpness * self.column_scales, self.at_zero(x))
 
+    def on_columns(self, columns: np.ndarray) -> "_Rounded":
+        return dataclasses.replace(
+            self,
+            host=dataclasses.replace(self.host, matrix=self.host.matrix[:, columns]),
+            column_scales=self.column_scales[columns],
+            l1_multipliers=self.l1_multipliers[columns],
+        )
+
 
 def _bend(curvatures: np.ndarray, changes: np.ndarray) -> np.ndarray:
     """How the slopes move when the scores move by `changes`."""
@@ -76,7 +91,7 @@ def _solve_hessian(
     host = model.host
     diagonal = diagonal + by_row(_DAMPING * model.column_scales, np.ones_like(side))
     small = host.width <= DENSE_WIDTH and host.matrix.size * host.width <= _MAX_GRAM_WORK
-    if side.ndim == 1 and small:
+    if side.ndim == 1 and small and not model.is_iterative:
         hessian = host.gram(curvatures) + np.diag(diagonal)
         scales = np.sqrt(np.diag(hessian))
         return np.linalg.solve(hessian / np.outer(scales, scales), side / scales) / scales
@@ -101,9 +116,9 @@ def _solve_hessian(
     return solution.reshape(side.shape)
 
 
-def _line_search(derivative: Callable[[float], float], initial: float) -> float:
+def _line_search(derivative: Callable[[float], float], initial: float, length: float) -> float:
     """Nearly minimise along a line. Derivatives stay informative where values no longer differ."""
-    low, high, length = 0.0, np.inf, 1.0
+    low, high = 0.0, np.inf
     for _ in range(120):
         slope = derivative(length)
         if abs(slope) <= 0.02 * abs(initial) or (length == 1 and 0.5 * initial < slope < 0):
@@ -113,9 +128,14 @@ def _line_search(derivative: Callable[[float], float], initial: float) -> float:
     return low
 
 
-def _newton(model: _Rounded, x: np.ndarray, tolerance: float) -> np.ndarray:
+def _scale(value: float, start: float) -> float:
+    """What tolerances are shares of. Targets far from zero make the start a poor measure."""
+    return max(value, EPSILON**0.5 * min(start, 1.0), EPSILON**2 * start)
+
+
+def _newton(model: _Rounded, x: np.ndarray, start: float) -> np.ndarray:
     host = model.host
-    first_size = None
+    first_size, last = None, np.inf
     for _ in range(_NEWTON_STEPS):
         scores = host.matrix @ x
         gradient = host.pull_back(model.slopes(scores)) + model.penalty_slopes(x)
@@ -128,8 +148,12 @@ def _newton(model: _Rounded, x: np.ndarray, tolerance: float) -> np.ndarray:
             model, model.curvatures(scores), model.penalty_curvatures(x), gradient, accuracy
         )
         decrement = -np.sum(gradient * direction)
-        if decrement <= tolerance:
+        scale = _scale(host.value(x), start)
+        if abs(decrement) <= 1e-20 * scale + score_rounding(host, x) ** 2:
             return x + direction
+        if not decrement > 0 or last <= decrement <= 1e-15 * scale:
+            break
+        last = decrement
         change = host.matrix @ direction
 
         def derivative(length: float, x=x, scores=scores, direction=direction, change=change):  # type: ignore[no-untyped-def]
@@ -137,36 +161,46 @@ def _newton(model: _Rounded, x: np.ndarray, tolerance: float) -> np.ndarray:
             penalty = model.penalty_slopes(x + length * direction)
             return np.sum(slopes * change) + np.sum(penalty * direction)
 
-        x = x + _line_search(derivative, -decrement) * direction
+        # Without curvature the direction is huge, and all of it may lie on the loss's flat side.
+        reach = np.abs(scores).max() + 4 * np.abs(host.targets).max()
+        first = reach / max(np.abs(change).max(), reach)
+        x = x + _line_search(derivative, -decrement, first) * direction
     return x
 
 
-def _duality_gap(model: _Rounded, x: np.ndarray, scores: np.ndarray) -> float:
-    """f(x) minus the dual value at the slopes of `scores`, made feasible: a bound on f(x) - f*."""
+def _working_set(model: _Rounded, x: np.ndarray) -> np.ndarray:
+    """The columns that the l1 penalty does not hold at zero, and those that pull hardest."""
     host = model.host
-    slopes = model.slopes(scores)
-    free = np.ones(host.width, bool) if host.l2 == host.l1 == 0 else host.mask == 0
-    if free.any():
-        # Feasible slopes pull back to zero on unpenalised coordinates: one Newton step there.
-        curvatures = model.curvatures(scores)
-        pinned = by_row(1e30 * ~free, np.ones_like(x))
-        side = by_row(free, host.pull_back(slopes))
-        step = _solve_hessian(model, curvatures, pinned, side, 1e-6)
-        slopes = slopes - _bend(curvatures, host.matrix @ step)
-    slopes = host.loss.dual(slopes, host.targets)[0]
-    pulled = host.pull_back(slopes)
-    if host.l2 == 0 and host.l1 > 0:
-        shrink = host.l1 / max(np.abs(pulled[~free]).max(), host.l1)
-        slopes, pulled = shrink * slopes, shrink * pulled
-    typical = np.sqrt(model.column_scales[free]) * max(1.0, np.abs(host.targets).max())
-    if np.any(np.abs(pulled[free].T) > 1e-11 * typical):
-        return np.inf
-    dual = -np.sum(host.shares * host.loss.dual(slopes, host.targets)[1])
-    if host.l2 > 0:
-        dual -= np.sum(soft_threshold(np, pulled[~free], host.l1) ** 2) / (2 * host.l2)
-    value = host.value(x)
-    rounding = np.sum(np.abs(pulled[free] * x[free])) + 8 * _EPS * abs(value)
-    return float(max(value - dual, 0) + rounding)
+    pulled = np.abs(host.pull_back(model.slopes(host.matrix @ x))).reshape(host.width, -1)
+    is_in = x.reshape(host.width, -1).any(axis=1) | (host.mask == 0)
+    excess = np.where(is_in, 0, pulled.max(axis=1) - host.l1) / np.sqrt(model.column_scales)
+    joining = np.argsort(-excess)[: max(_NEWCOMERS, is_in.sum() // 2)]
+    is_in[joining[excess[joining] > 0]] = True
+    return np.flatnonzero(is_in)
+
+
+def _round(model: _Rounded, x: np.ndarray, start: float) -> np.ndarray:
+    if model.host.l1 == 0 or model.host.width <= DENSE_WIDTH:
+        return _newton(model, x, start)
+    columns, moved = _working_set(model, x), np.zeros_like(x)
+    if len(columns):
+        moved[columns] = _newton(model.on_columns(columns), x[columns], start)
+    return moved
+
+
+def _duality_gap(model: _Rounded, x: np.ndarray, scores: np.ndarray) -> tuple[float, float]:
+    host, free, curvatures = model.host, free_entries(model.host), model.curvatures(scores)
+
+    def correct(slopes: np.ndarray, live: np.ndarray) -> np.ndarray:
+        """One Newton step on the free entries."""
+        own = model if free.all() else model.on_columns(np.flatnonzero(free))
+        # The probability of softmax's target is near 1 where its slope is near 0.
+        bends = curvatures * (live | ((curvatures > 0.5) & (slopes.ndim > 1)))
+        side = own.host.pull_back(slopes)
+        step = _solve_hessian(own, bends, np.zeros_like(side), side, 1e-6)
+        return slopes - _bend(bends, own.host.matrix @ step)
+
+    return duality_gap(host, x, model.slopes(scores), correct)
 
 
 def _refuse_separable(host: HostLinear, value: float) -> None:
@@ -180,41 +214,79 @@ def _refuse_separable(host: HostLinear, value: float) -> None:
         )
 
 
-def _minimise(host: HostLinear) -> Optimum:
+def _minimise(host: HostLinear) -> tuple[np.ndarray, float]:
+    """The best x found, and a bound on f(x) - f*."""
     x = np.zeros(host.shape)
-    start = host.value(x)
-    if start == 0:
-        return Optimum(x, 0.0, 0.0)
-    scales = host.squares_times(host.shares, by_column=True)
+    start, scales = host.value(x), host.column_norms**2
     model = _Rounded(
-        host, np.where(scales > 0, scales, 1.0), np.zeros_like(host.matrix @ x), np.zeros_like(x)
+        host,
+        np.where(scales > 0, scales, 1.0),
+        np.zeros_like(host.matrix @ x),
+        np.zeros_like(x),
+        is_iterative=host.width > DENSE_WIDTH and not isinstance(host.loss, HingeLoss),
     )
     has_kinks = host.l1 > 0 or isinstance(host.loss, HingeLoss)
-    best = Optimum(x, start, np.inf)
+    best, least = x, (np.inf, start)
     for _ in range(_ROUNDS if has_kinks else 1):
-        x = _newton(model, x, 1e-20 * start)
-        scores = host.matrix @ x
-        candidate = np.where(model.at_zero(x), 0.0, x)
-        found = Optimum(candidate, host.value(candidate), _duality_gap(model, candidate, scores))
-        best = min(best, found, key=lambda optimum: (optimum.certificate, optimum.value))
-        if best.certificate <= 1e-12 * start:
+        x = _without_drift(host, _round(model, x, start))
+        scores, candidate = host.matrix @ x, np.where(model.at_zero(x), 0.0, x)
+        value, blur = host.value(candidate), value_rounding(host, candidate)
+        if value <= blur + 1e-20 * _scale(value, start):
+            # No loss goes below zero.
+            return candidate, value
+        gap, rounding = _duality_gap(model, candidate, scores)
+        if (gap + rounding, value) < least:
+            best, least = candidate, (gap + rounding, value)
+        if gap <= 1e-12 * _scale(value, start) + 4 * (rounding + blur):
             break
         model.loss_multipliers, model.l1_multipliers = model.slopes(scores), model.l1_slopes(x)
         model.sharpness = min(3 * model.sharpness, 1e6)
-    _refuse_separable(host, best.value)
-    return best
+    return best, least[0]
+
+
+def _centred(host: HostLinear) -> tuple[HostLinear, np.ndarray]:
+    """The same problem with the offsets of far-off columns, such as dates, in its intercept."""
+    means = host.pull_back(np.ones(host.length)) * host.mask * host.intercept
+    far = np.flatnonzero(np.abs(means) > _FAR_FROM_ZERO * host.column_norms)
+    columns, offsets = dense(host.matrix[:, far]), np.zeros(host.width)
+    # One of the column's own entries, so that the subtraction is exact. Sparse zeros stay.
+    own = columns[host.weights.argmax()]
+    offsets[far] = own * columns.all(axis=0) * (columns != own).any(axis=0)
+    if not offsets.any():
+        return host, offsets
+    matrix = host.matrix.copy()
+    if is_sparse(matrix):
+        matrix.data -= offsets[matrix.indices]
+    else:
+        matrix -= offsets
+    return dataclasses.replace(host, matrix=matrix), offsets
+
+
+def _without_drift(host: HostLinear, x: np.ndarray) -> np.ndarray:
+    """Rounding moves the solver along flat directions, by an amount that depends on the CPU."""
+    if (found := free_directions(host)) is None:
+        return x
+    flat, scaled = found.vectors[:, len(found.values) :], by_row(found.column_norms, x)
+    return x - by_row((host.column_norms > 0) / found.column_norms, flat @ (flat.T @ scaled))
 
 
 def minimise(host: HostLinear) -> Optimum:
+    x = np.zeros(host.shape)
+    if host.value(x) == 0:
+        return Optimum(x, 0.0, 0.0)
     compact, kept = host.compact()
-    best, x = _minimise(compact), np.zeros(host.shape)
-    x[kept] = best.x
+    centred, offsets = _centred(compact)
+    best, gap = _minimise(centred)
+    value = centred.value(best)
+    _refuse_separable(host, value)
+    best[-1] -= offsets @ best
     if isinstance(host.loss, SoftmaxLoss):
         # Shifting all classes alike changes no loss. Runs from zero keep a sum of zero.
-        free = (host.mask == 0) | (host.l2 == host.l1 == 0)
-        x[free] -= x[free].mean(axis=1, keepdims=True)
-    x.flags.writeable = False
-    return dataclasses.replace(best, x=x)
+        free = free_entries(compact)
+        best[free] -= best[free].mean(axis=1, keepdims=True)
+    x[kept] = best
+    rounding = value_rounding(compact, best)
+    return Optimum(x, value + rounding, gap + 2 * rounding)
 
 
 def linear_optimum(host: HostLinear) -> Optimum:

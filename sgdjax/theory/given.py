@@ -112,7 +112,7 @@ class Given(Dynamics):
     @property
     def variance_at_optimum(self) -> float:
         _ = self.start.best
-        return self.start.constant("variance_at_optimum") if self.largest_factor else 0.0
+        return self.start.variance_at_optimum if self.largest_factor else 0.0
 
     @functools.cached_property
     def exact(self) -> tuple[Exact, np.ndarray]:

@@ -18,7 +18,8 @@ from ..core.metrics import RUNNING_GRADIENT
 from ..problems.base import Problem, constants_as_drawn, linear_model, optimum
 from ..problems.base import constants as constants_of
 from ..problems.evaluation import Point, lowest_example, point_at
-from ..problems.facts import NoOptimum, Optimum, as_constants
+from ..problems.facts import UNCERTIFIED, NoOptimum, Optimum, as_constants
+from ..problems.host import EPSILON
 
 _IF_INFINITE = collections.defaultdict(
     lambda: "the gradient noise has an infinite variance",
@@ -89,18 +90,46 @@ class Start:
             found = optimum(self.problem, self.x0)
         except NoOptimum as error:
             raise HypothesesNotMet(str(error).rstrip(".")) from None
-        require(found.is_certified, "the optimum could not be certified; set l2 > 0")
+        require(found.is_certified, UNCERTIFIED)
         return found
 
     @property
     def gap(self) -> float:
-        return max(self.value - self.best.value, 0.0) + self.best.certificate
+        """At least f(x0) - f*, although both values are rounded and f* is only enclosed."""
+        rounding = 4 * EPSILON * abs(self.best.value)
+        return max(self.value - self.best.value, 0.0) + self.best.certificate + rounding
+
+    @functools.cached_property
+    def _radius(self) -> float:
+        """How far x* may be from `best.x`; infinite without strong convexity."""
+        certificate, convexity = self.best.certificate, self.known.strong_convexity
+        if not convexity:
+            return np.inf
+        host, radius = linear_model(self.problem), np.sqrt(2 * certificate / convexity)
+        if host is None:
+            return float(radius)
+        return float(min(radius, np.linalg.norm(host.least_subgradient(self.best.x)) / convexity))
 
     @functools.cached_property
     def distance_sq(self) -> float:
+        """At least |x0 - x*|² under strong convexity, and otherwise that to `best.x`.
+
+        A theorem without strong convexity compares with `best.x`, and adds the certificate.
+        """
         with float64_on_host():
             best = self.problem.trained(in_float64(self.best.x))
-        return float(np.sum((self.x - trees.flat_on_host(best)) ** 2))
+        distance = np.linalg.norm(self.x - trees.flat_on_host(best))
+        return float(distance + np.nan_to_num(self._radius, posinf=0)) ** 2
+
+    @property
+    def variance_at_optimum(self) -> float:
+        """At least σ*², for smooth convex examples. A linear model knows it only at `best.x`."""
+        certificate, variance = self.best.certificate, self.constant("variance_at_optimum")
+        if linear_model(self.problem) is None:
+            return variance
+        steepest = self.constant("max_smoothness")
+        change = min(np.sqrt(2 * steepest * certificate), steepest * self._radius)
+        return float(np.sqrt(variance) + change) ** 2
 
     @functools.cached_property
     def height(self) -> float:

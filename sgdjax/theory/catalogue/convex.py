@@ -51,6 +51,7 @@ def convex_average(given: Given) -> Bound:
     step_size = given.fixed_step
     given.require_cap(*average_cap(given))
     floor = 2 * step_size * given.largest_factor * given.variance_at_optimum
+    floor += 2 * given.start.best.certificate
     distance_sq = given.start.distance_sq
     return Bound("gap", lambda k: distance_sq / (step_size * (k + 1.0)) + floor, floor)
 
@@ -73,6 +74,7 @@ def momentum(given: Given) -> Bound:
     )
     given.require_cap(1 / (6 * given.batch_smoothness), "1/(6·L_c)")
     floor = 2 * pace * given.largest_factor * given.variance_at_optimum
+    floor += 2 * given.start.best.certificate
     distance_sq = given.start.distance_sq
     return Bound("gap", lambda k: distance_sq / (pace * (k + 1.0)) + floor, floor)
 

@@ -26,16 +26,17 @@ def nonsmooth(given: Given) -> Bound:
     given.require_average(weights, "the mean weighted by step size, Averaged(..., weights=α)")
     require(given.largest_step > 0, "the step size is 0")
     second_moment, distance_sq = second_moment_bound(given), given.start.distance_sq
+    certificate = given.start.best.certificate
     total = given.unroll(0.0, lambda stretch: (1.0, stretch.step_sizes))
     squares = given.unroll(0.0, lambda stretch: (1.0, stretch.step_sizes**2))
 
     def curve(k: np.ndarray) -> np.ndarray:
         sums = total(k + 1)
-        return np.where(
-            sums > 0, (distance_sq + second_moment * squares(k + 1)) / (2 * sums), np.inf
-        )
+        above = (distance_sq + second_moment * squares(k + 1)) / (2 * sums)
+        return np.where(sums > 0, above + certificate, np.inf)
 
-    return Bound("gap", curve, second_moment * given.largest_step / 2 if given.is_steady else None)
+    floor = second_moment * given.largest_step / 2 + certificate
+    return Bound("gap", curve, floor if given.is_steady else None)
 
 
 @theorem

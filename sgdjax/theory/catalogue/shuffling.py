@@ -36,7 +36,7 @@ def reshuffling(given: Given) -> Bound:
     step_size, steepest = given.fixed_step, given.start.constant("max_smoothness")
     each, short = _example_convexity(given), 1 / (steepest * np.sqrt(steps * (steps + 1.0)))
     given.require_cap(*((1 / steepest, "1/L_max") if each else (short, "1/(L_max·√(n(n+1)))")))
-    first, variance = given.start.distance_sq, given.start.constant("variance_at_optimum")
+    first, variance = given.start.distance_sq, given.start.variance_at_optimum
 
     # α·L_max times the mean squared distance that i steps with the gradients at x* move from it.
     taken, size, length = np.arange(steps), given.sampler.batch_size, problem.num_examples

@@ -7,8 +7,6 @@ import numpy as np
 from ...base.trees import Array
 from ...problems.quadratic_model import QuadraticModel
 
-_MOST_DOUBLINGS = 40
-
 
 class FixedSteps:
     """The recursion of `exact` as a matrix on the second moment's upper triangle."""
@@ -26,7 +24,7 @@ class FixedSteps:
         self._overshoot = as_matrix(lambda moment: hessian @ moment @ hessian)
         self._noise = as_matrix(model.covariance_map(len(basis)))
         self._gap = np.sum(basis * hessian, axis=(1, 2)) / 2
-        start = np.append(x0 - model.minimiser, 1)
+        start = np.append(model.offset(x0), 1)
         self._start = np.outer(start, start)[upper]
 
     def _step(self, step_size: float, factor: float) -> np.ndarray:
@@ -45,7 +43,7 @@ class FixedSteps:
         # A target that is met exactly must not be missed by a rounding error.
         powers, accuracy = [self._step(step_size, factor)], accuracy * (1 + 1e-11)
         while not self._gap @ (powers[-1] @ self._start) <= accuracy:
-            if 2 ** (len(powers) - 1) > min(most, 2**_MOST_DOUBLINGS):
+            if 2 ** (len(powers) - 1) > most:
                 return None
             powers.append(powers[-1] @ powers[-1])
         steps, moment = 0, self._start

@@ -64,7 +64,9 @@ def _operators(model: QuadraticModel, preconditioner: Any, steps: int) -> _Opera
                 "entries; give it one row for each entry, the intercept included."
             )
         given = preconditioner if is_traced(preconditioner) else to_host(preconditioner).view()
-        preconditioner = jnp.pad(jnp.diag(given) if given.ndim == 1 else given, (0, 1))
+        given = jnp.diag(given) if given.ndim == 1 else jnp.asarray(given)
+        turned = given if model.axes is None else model.axes.T @ given @ model.axes
+        preconditioner = jnp.pad(turned, (0, 1))
     return _Operators(np.pad(model.hessian, (0, 1)), preconditioner, model.covariance_map(steps))
 
 
@@ -140,9 +142,9 @@ class Exact(Immutable, Tabular):
 def _start(problem: Problem, model: QuadraticModel, x0: PyTree) -> Any:
     require(not is_initialiser(x0), "the start is drawn at random; pass a fixed x0")
     if x0 is None:
-        return -model.minimiser
+        return model.offset(np.zeros_like(model.minimiser))
     problem.begin(checked_start(x0).open(), jax.random.key(0))
-    return (jnp.asarray(x0) if is_traced(x0) else to_host(x0)) - model.minimiser
+    return model.offset(jnp.asarray(x0) if is_traced(x0) else to_host(x0))
 
 
 def _traced_rates(weighting: Weighting, stop: int) -> Any:
@@ -211,7 +213,7 @@ def _expectations(
     )
     found = dict(zip(("gap", "grad_norm_sq", "distance_sq"), sums.T, strict=True))
     found |= {"objective": found["gap"] + model.minimum, "variance": variances[at]}
-    return Exact(at, found | {"x": records[:, 3:] + model.minimiser}), variances
+    return Exact(at, found | {"x": model.point(records[:, 3:])}), variances
 
 
 def expectations(
