@@ -9,6 +9,7 @@ from ..base.precision import Precise, require_real
 from ..base.settings import count
 from ..sampling import Examples
 from .base import Problem
+from .inputs import Names, by_name, column_names
 from .rows import Features, as_rows
 
 
@@ -21,10 +22,11 @@ class KMeans(Problem):
 
     stored: Precise
     clusters: int = eqx.field(static=True)
+    column_names: Names = eqx.field(static=True)
 
     def __init__(self, features: Features, clusters: int):
         self._set_penalties(0, 0)
-        self.stored = self._dense(features)
+        self.stored, self.column_names = self._dense(features), column_names(features)
         self.clusters = count("clusters", clusters, maximum=len(self.points))
 
     def __repr__(self) -> str:
@@ -77,6 +79,7 @@ class KMeans(Problem):
 
     def predict(self, x: ArrayLike, features: Features | None = None) -> jax.Array:
         """The index of the nearest centre, for each row of `features` or of the own data."""
+        features = by_name(features, self.column_names)
         points = self.points if features is None else self._dense(features).rounded
         if points.shape[1] != self.points.shape[1]:
             raise ValueError(

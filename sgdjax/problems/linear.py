@@ -25,6 +25,7 @@ from .base import Problem, optimum
 from .constants import linear_constants
 from .facts import Constants, NoOptimum, Optimum
 from .host import HostLinear
+from .inputs import Names, by_name, column_names, warn_if_reordered
 from .losses import Loss
 from .quadratic_model import QuadraticModel
 from .row_model import RowModel
@@ -36,7 +37,8 @@ _NODES = (0.5 - 3**0.5 / 6, 0.5 + 3**0.5 / 6)
 _SMALL_CHANGE = 0.03
 
 
-def _one_per_row(name: str, values: Any, length: int) -> Any:
+def _one_per_row(name: str, values: Any, features: Features, length: int) -> Any:
+    warn_if_reordered(name, values, features)
     values = values if isinstance(values, jax.core.Tracer) else np.asarray(values)
     if values.shape not in ((length,), (length, 1)):
         raise ValueError(
@@ -46,8 +48,10 @@ def _one_per_row(name: str, values: Any, length: int) -> Any:
     return values.reshape(length)
 
 
-def _normalised_weights(weights: Any, length: int) -> Precise:
-    weights = as_numbers("weights", _one_per_row("weights", weights, length))
+def _normalised_weights(weights: Any, features: Features, length: int) -> Precise | None:
+    if weights is None:
+        return None
+    weights = as_numbers("weights", _one_per_row("weights", weights, features, length))
     if not is_traced(weights):
         weights = weights.astype(np.float64)
         if weights.min() < 0 or weights.max() == 0:
@@ -72,6 +76,7 @@ class Linear(Problem):
     loss: Loss
     intercept: bool = eqx.field(static=True)
     classes: tuple[Any, ...] | None = eqx.field(static=True)
+    column_names: Names = eqx.field(static=True)
 
     def __init__(
         self,
@@ -97,12 +102,11 @@ class Linear(Problem):
         self.intercept = bool(intercept)
         self.loss = self._make_loss()
         self.rows = as_rows(features, intercept=self.intercept, storage=storage)
-        targets = _one_per_row("targets", targets, self.num_examples)
+        self.column_names = column_names(features)
+        targets = _one_per_row("targets", targets, features, self.num_examples)
         self.classes = self._find_classes(targets)
         self.stored_targets = Precise(self._encode(targets))
-        self.stored_weights = (
-            None if weights is None else _normalised_weights(weights, len(targets))
-        )
+        self.stored_weights = _normalised_weights(weights, features, self.num_examples)
 
     @abc.abstractmethod
     def _make_loss(self) -> Loss: ...
@@ -280,7 +284,7 @@ class Linear(Problem):
         return total + self.l1 * jnp.sum(jnp.abs(x) - jnp.abs(reference))
 
     def _matching_rows(self, features: Features) -> Rows:
-        rows = as_rows(features, intercept=self.intercept)
+        rows = as_rows(by_name(features, self.column_names), intercept=self.intercept)
         if rows.shape[1] != self.rows.shape[1]:
             raise ValueError(
                 f"features has {rows.shape[1] - self.intercept} columns, but the problem has "
@@ -293,8 +297,8 @@ class Linear(Problem):
     ) -> Self:
         """The same learner, labels and penalties on other examples, such as a test set."""
         rows = self._matching_rows(features)
-        encoded = Precise(self._encode(_one_per_row("targets", targets, rows.shape[0])))
-        scaled = None if weights is None else _normalised_weights(weights, rows.shape[0])
+        encoded = Precise(self._encode(_one_per_row("targets", targets, features, rows.shape[0])))
+        scaled = _normalised_weights(weights, features, rows.shape[0])
         return replaced(self, rows=rows, stored_targets=encoded, stored_weights=scaled)
 
     def scores(self, x: ArrayLike, features: Features | None = None) -> jax.Array:

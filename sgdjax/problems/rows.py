@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ..base.precision import Precise, is_traced, to_device, to_host
+from .inputs import require_valid_sparse
 
 MAX_FEATURES = 2**28
 MAX_NON_ZEROS = 2**31 - 1
@@ -175,20 +176,21 @@ def _sparse_rows(matrix: Any, intercept: bool) -> SparseRows:
             "use fewer rows."
         )
     matrix = sparse.csr_array(matrix)
-    # The kernels trust these indices, so a hand-built matrix is checked in full.
-    matrix.check_format(full_check=True)
     if not matrix.has_canonical_format:
         matrix = matrix.copy()
         matrix.sum_duplicates()
+    values, columns, starts = matrix.data, matrix.indices, matrix.indptr
+    values = as_numbers("features (its stored entries)", values)
     if intercept:
-        ones = sparse.csr_array(np.ones((matrix.shape[0], 1), matrix.dtype))
-        matrix = sparse.hstack([matrix, ones], format="csr")
+        ends = starts[1:]
+        values, columns = np.insert(values, ends, 1), np.insert(columns, ends, matrix.shape[1])
+        starts = starts + np.arange(len(starts))
     return SparseRows(
-        Precise(as_numbers("features (its stored entries)", matrix.data)),
-        to_device(matrix.indices.astype(np.int32, copy=False)),
-        to_device(matrix.indptr.astype(np.int32, copy=False)),
-        int(matrix.shape[1]),
-        int(np.diff(matrix.indptr).max()),
+        Precise(values),
+        to_device(columns.astype(np.int32, copy=False)),
+        to_device(starts.astype(np.int32, copy=False)),
+        int(matrix.shape[1]) + intercept,
+        int(np.diff(starts).max()),
     )
 
 
@@ -210,6 +212,7 @@ def as_rows(features: Any, *, intercept: bool = False, storage: str = "auto") ->
             "renumber or hash the feature indices."
         )
     if is_sparse(features):
+        require_valid_sparse(features)
         filled = length * width
         fits = filled <= max(_MAX_FILLED_ENTRIES, 2 * features.nnz)
         if storage == "dense" and filled > 16 * _MAX_FILLED_ENTRIES and not fits:
