@@ -106,17 +106,18 @@ class Subject(Sampled):
         self.exact = exact = exact or self.given.exact[0]
         gaps, centres = exact.mean("gap"), exact.mean("x")
 
-        def energy(errors: np.ndarray) -> np.ndarray:
+        def energy(x: np.ndarray, centre: np.ndarray) -> np.ndarray:
+            errors = model.offset(x) - model.offset(centre)
             return np.sum((errors @ model.hessian) * errors, axis=-1) / 2
 
         with np.errstate(all="ignore"):
-            spreads = gaps - energy(centres - model.minimiser)
+            spreads = gaps - energy(centres, model.minimiser)
         spreads = np.where(np.isfinite(spreads), np.maximum(spreads, 0), np.inf)
         own_error = self._resolution.of_exact[: len(gaps)]
         spread = dataclasses.replace(
             self.ceiling("gap", spreads, extra=self._relative * gaps + own_error),
             metric="spread about the exact mean",
-            measure=lambda column, x: energy(x - centres[column]),
+            measure=lambda column, x: energy(x, centres[column]),
         )
         return Claim(EXACT, (self.ceiling("gap", gaps, extra=own_error), spread))
 

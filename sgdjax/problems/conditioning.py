@@ -109,7 +109,7 @@ def _graded_spectrum(found: Directions, error: float) -> Spectrum:
     root = by_row(found.values, np.linalg.inv(found.vectors)[:rank]) * found.column_norms
     _, values, turn = np.linalg.svd(root)
     axes = turn.T
-    if rank and values[-1] < WELL_SCALED * values[0]:
+    if rank and min(values[-1], found.column_norms.min()) < WELL_SCALED * values[0]:
         from scipy.linalg.lapack import dgejsv
 
         square = np.pad(root, ((0, width - rank), (0, 0)))

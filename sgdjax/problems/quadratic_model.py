@@ -11,7 +11,7 @@ import numpy as np
 
 from ..base.guarantees import require
 from ..base.trees import Array
-from .conditioning import WELL_SCALED, Spectrum
+from .conditioning import WELL_SCALED, Spectrum, matrix_spectrum
 from .host import by_row
 
 # Up to this width the draws' fourth moments fit in cache, and replace the pass over the data.
@@ -29,8 +29,12 @@ class QuadraticModel(abc.ABC):
     minimiser: np.ndarray
     minimum: float
     axes: np.ndarray | None = None
-    # The Hessian's nonzero eigenvalues and their vectors. No gradient leaves their span.
-    spectrum: tuple[np.ndarray, np.ndarray]
+
+    @functools.cached_property
+    def spectrum(self) -> tuple[np.ndarray, np.ndarray]:
+        """The Hessian's nonzero eigenvalues and their vectors. No ∇f leaves their span."""
+        found = matrix_spectrum(self.hessian)
+        return found.values, found.axes[:, : len(found.values)]
 
     def _take(self, hessian: np.ndarray, found: Spectrum, *, rotate: bool = True) -> None:
         """Choose the coordinates, given the Hessian in those of x."""
@@ -43,6 +47,12 @@ class QuadraticModel(abc.ABC):
     def offset(self, x: Array) -> Array:
         """e, for each x on the last axis."""
         return x - self.minimiser if self.axes is None else (x - self.minimiser) @ self.axes
+
+    def turned(self, preconditioner: Array) -> Array:
+        """A matrix that acts on x, or its diagonal, as a matrix that acts on e."""
+        if preconditioner.ndim == 1:
+            preconditioner = preconditioner[None] * np.eye(len(preconditioner))
+        return preconditioner if self.axes is None else self.axes.T @ preconditioner @ self.axes
 
     def point(self, offset: Array) -> Array:
         return self.minimiser + (offset if self.axes is None else offset @ self.axes.T)

@@ -14,8 +14,8 @@ import numpy as np
 from ..base.guarantees import HypothesesNotMet, require
 from ..base.precision import kept
 from ..base.trees import Array
-from .certificate import value_rounding
-from .conditioning import row_spectrum
+from .certificate import score_rounding
+from .conditioning import Spectrum, row_spectrum
 from .facts import UNCERTIFIED, NoOptimum, Optimum
 from .host import DENSE_WIDTH, HostLinear, by_row
 from .quadratic_model import TENSOR_WIDTH, QuadraticModel
@@ -57,14 +57,12 @@ class _ByRows(eqx.Module):
         return second + mixed + mixed.T - self.cross @ moment @ self.cross.T
 
 
-def _sharp_optimum(host: HostLinear) -> Optimum:
-    """One at which the gradient may be taken for zero."""
-    try:
-        best = linear_optimum(host)
-    except NoOptimum as error:
-        raise HypothesesNotMet(str(error).rstrip(".")) from None
-    require(best.certificate <= 1e-9 * best.value + 100 * value_rounding(host, best.x), UNCERTIFIED)
-    return best
+def _is_sharp(host: HostLinear, best: Optimum, found: Spectrum) -> bool:
+    """May the gradient at `best.x` be taken for zero, and its scores for exact?"""
+    along = host.gradient(best.x) @ found.axes[:, : len(found.values)]
+    blur, targets = score_rounding(host, best.x), host.targets
+    is_flat = np.sum(along**2 / found.values) <= 1e-10 * best.value + 100 * blur**2
+    return is_flat and blur <= 1e-5 * targets.std() + 1e-12 * np.abs(targets).max()
 
 
 class RowModel(QuadraticModel):
@@ -74,7 +72,11 @@ class RowModel(QuadraticModel):
             f"the problem has {host.width:,} features, and second moments are formed for up to "
             f"{DENSE_WIDTH:,}; use monte_carlo",
         )
-        best = _sharp_optimum(host)
+        try:
+            best = linear_optimum(host)
+        except NoOptimum as error:
+            raise HypothesesNotMet(str(error).rstrip(".")) from None
+        require(best.is_certified, UNCERTIFIED)
         self.host, self.minimiser, self.minimum = host, best.x, best.value
         curvatures = host.loss.curvature(np, host.matrix @ best.x, host.targets)
         self._own_slopes = host.slopes(best.x)
@@ -84,6 +86,7 @@ class RowModel(QuadraticModel):
         bends = None if host.loss.is_quadratic else curvatures
         hessian = host.hessian(bends)
         found = row_spectrum(host, hessian, bends)
+        require(_is_sharp(host, best, found), UNCERTIFIED)
         fits = not is_sparse(host.matrix) or host.length * host.width <= MAX_ENTRIES
         require(fits or found.ratio > 1e-8, "the features' scales are too far apart; standardise")
         self._take(hessian, found, rotate=fits)

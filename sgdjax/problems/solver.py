@@ -89,7 +89,11 @@ def _solve_hessian(
     model: _Rounded, curvatures: np.ndarray, diagonal: np.ndarray, side: np.ndarray, accuracy: float
 ) -> np.ndarray:
     host = model.host
-    diagonal = diagonal + by_row(_DAMPING * model.column_scales, np.ones_like(side))
+    typical = curvatures if side.ndim == 1 else np.mean(curvatures * (1 - curvatures), axis=1)
+    own = host.squares_times(host.shares * typical, by_column=True)
+    # A share of the column's own curvature, which one huge entry on a flat row does not raise.
+    damping = _DAMPING * np.where(own > _DAMPING**4 * model.column_scales, own, model.column_scales)
+    diagonal = (diagonal.T + damping).T
     small = host.width <= DENSE_WIDTH and host.matrix.size * host.width <= _MAX_GRAM_WORK
     if side.ndim == 1 and small and not model.is_iterative:
         hessian = host.gram(curvatures) + np.diag(diagonal)
@@ -103,8 +107,7 @@ def _solve_hessian(
         bent = host.pull_back(_bend(curvatures, host.matrix @ direction))
         return (bent + diagonal * direction).ravel()
 
-    typical = curvatures if side.ndim == 1 else np.mean(curvatures * (1 - curvatures), axis=1)
-    jacobi = (diagonal.T + host.squares_times(host.shares * typical, by_column=True)).T.ravel()
+    jacobi = (diagonal.T + own).T.ravel()
     shape = (side.size, side.size)
     solution, _ = cg(
         LinearOperator(shape, product, dtype=float),
@@ -251,7 +254,8 @@ def _centred(host: HostLinear) -> tuple[HostLinear, np.ndarray]:
     columns, offsets = dense(host.matrix[:, far]), np.zeros(host.width)
     # One of the column's own entries, so that the subtraction is exact. Sparse zeros stay.
     own = columns[host.weights.argmax()]
-    offsets[far] = own * columns.all(axis=0) * (columns != own).any(axis=0)
+    is_flat = (columns == own).all(axis=0) & free_entries(host)[far]
+    offsets[far] = own * (columns.all(axis=0) & ~is_flat)
     if not offsets.any():
         return host, offsets
     matrix = host.matrix.copy()

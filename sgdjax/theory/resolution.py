@@ -147,7 +147,7 @@ def _on_quadratic(
     base: Resolution, model: QuadraticModel, x0: np.ndarray, is_preconditioned: bool
 ) -> Resolution:
     """A singular Hessian leaves part of the start for ever, and e'He must cancel it."""
-    (values, vectors), error = model.spectrum, x0 - model.minimiser
+    (values, vectors), error = model.spectrum, np.asarray(model.offset(x0))
     left = error * (len(values) < len(error))
     if not is_preconditioned and left.any():
         left = error - vectors @ (vectors.T @ error)

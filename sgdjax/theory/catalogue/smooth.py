@@ -36,10 +36,13 @@ def strongly_convex(given: Given) -> Bound:
     step_size, convexity = short_fixed_step(given), given.strong_convexity
     gap, noise = given.start.gap, variance_bound(given)
     floor = given.smoothness * step_size * given.largest_factor * noise.bound / (2 * convexity)
-    rate = max(1 - step_size * convexity, 0.0)
-    return Bound(
-        "gap", lambda k: floor * (1 - rate**k) + gap * rate**k, noise.limit(floor), noise.basis
-    )
+
+    def curve(k: np.ndarray) -> np.ndarray:
+        # On badly scaled data 1 - αγ would round to 1.
+        exponent = np.where(k > 0, k * np.log1p(-min(step_size * convexity, 1)), 0)
+        return gap * np.exp(exponent) - floor * np.expm1(exponent)
+
+    return Bound("gap", curve, noise.limit(floor), noise.basis)
 
 
 @theorem

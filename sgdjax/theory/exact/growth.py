@@ -35,7 +35,7 @@ class Growth:
         self._to_error, pushed = vectors / np.sqrt(values), (vectors * np.sqrt(values)).T
         self._modes = np.eye(len(values))
         if matrix is not None:
-            root, pushed = pushed, pushed * matrix if matrix.ndim == 1 else pushed @ matrix
+            root, pushed = pushed, pushed @ np.asarray(model.turned(matrix))
             is_symmetric = np.allclose(matrix, matrix.T, rtol=1e-9, atol=0)
             values, self._modes = (np.linalg.eigh if is_symmetric else np.linalg.eig)(
                 pushed @ root.T

@@ -64,9 +64,7 @@ def _operators(model: QuadraticModel, preconditioner: Any, steps: int) -> _Opera
                 "entries; give it one row for each entry, the intercept included."
             )
         given = preconditioner if is_traced(preconditioner) else to_host(preconditioner).view()
-        given = jnp.diag(given) if given.ndim == 1 else jnp.asarray(given)
-        turned = given if model.axes is None else model.axes.T @ given @ model.axes
-        preconditioner = jnp.pad(turned, (0, 1))
+        preconditioner = jnp.pad(model.turned(given), (0, 1))
     return _Operators(np.pad(model.hessian, (0, 1)), preconditioner, model.covariance_map(steps))
 
 
