@@ -228,8 +228,9 @@ def advise(
         best = min((_from_exact if is_exact else _from_bounds)(goal, sizes), key=goal.cost)
     if best is None:
         wider = "" if working_dtype() == np.float64 else ", turn x64 on"
+        asked = f"accuracy={accuracy}" if accuracy else f"a finite {metric} on this budget"
         raise ValueError(
-            f"accuracy={accuracy} is beyond any fixed step's reach, in {working_dtype()} and "
+            f"{asked} is beyond any fixed step's reach, in {working_dtype()} and "
             f"within {MAX_STEPS:,} steps; ask for less{wider}, or standardise features and targets."
         )
     return best

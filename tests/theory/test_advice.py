@@ -48,6 +48,26 @@ def test_the_nonconvex_advice_has_the_closed_form():
     assert advice.step_size == pytest.approx((2 * height / (variance * 10_000)) ** 0.5, rel=0.03)
 
 
+def test_advice_promises_only_what_the_working_precision_reaches():
+    # float32 cannot move an intercept of 10,000 by less than 0.001.
+    problem = sj.LeastSquares(ROWS, TARGETS + 1e4, intercept=True)
+    with pytest.raises(ValueError, match=r"in float32.*turn x64 on"):
+        sj.advise(problem, accuracy=1e-5, batch_sizes=[1])
+    advice = sj.advise(problem, budget=100_000, batch_sizes=[1])
+    study = sj.monte_carlo(problem, advice.method, key=KEY, steps=advice.steps, seeds=64)
+    assert study.interval("gap", 0.9999)[0][-1] <= advice.value
+    with jax.enable_x64(True):
+        finer = sj.advise(problem, accuracy=1e-5, batch_sizes=[1])
+    assert finer.value <= 1e-5 * (1 + 1e-9) and finer.rounding == 0
+
+
+def test_advice_on_dependent_columns_stays_on_its_noise_floor(x64):
+    problem = sj.LeastSquares(np.c_[ROWS, ROWS @ [1, 3, 0]], TARGETS)
+    advice = sj.advise(problem, budget=10**12, batch_sizes=[1])
+    assert advice.steps < 2**31
+    assert 1 <= advice.value / sj.noise_floor(problem, advice.method) < 2
+
+
 def test_advice_is_refused_without_a_goal_or_a_theorem():
     with pytest.raises(ValueError, match="exactly one"):
         sj.advise(least_squares(ROWS, TARGETS))
