@@ -9,6 +9,10 @@ import jax
 import pytest
 from hypothesis import settings
 
+# An implicit broadcast or promotion is where a wrong shape or a lost digit hides.
+jax.config.update("jax_numpy_rank_promotion", "raise")
+jax.config.update("jax_numpy_dtype_promotion", "strict")
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=15, database=None)
 settings.load_profile("seeded")
 
