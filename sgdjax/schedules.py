@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 import equinox as eqx
 import jax.numpy as jnp
 
+from .base.precision import usual_promotion
 from .base.settings import Schedule, describe, number
 
 __all__ = ["bottou", "decreasing", "geometric"]
@@ -21,6 +22,7 @@ class Decreasing(_Formula):
     strong_convexity: Any
     accepts_numpy: ClassVar[bool] = True
 
+    @usual_promotion()
     def __call__(self, step: Any) -> Any:
         return 2 / (2 * self.smoothness + step * self.strong_convexity)
 
@@ -31,6 +33,7 @@ class Bottou(_Formula):
     exponent: Any
     accepts_numpy: ClassVar[bool] = True
 
+    @usual_promotion()
     def __call__(self, step: Any) -> Any:
         return self.first_gain / (1 + step * (self.l2 * self.first_gain)) ** self.exponent
 

@@ -143,6 +143,13 @@ def float64_on_host() -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def usual_promotion() -> Iterator[None]:
+    """For code that is written to mix an integer step with floats: optax, and schedules."""
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        yield
+
+
 def require_real(name: str, x: PyTree) -> None:
     if any(map(jnp.iscomplexobj, jax.tree.leaves(x))):
         raise ValueError(

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .errors import named
-from .precision import float64_on_host, is_traced, is_tracing, survives_float64
+from .precision import float64_on_host, is_traced, is_tracing, survives_float64, usual_promotion
 from .programs import Programs
 from .trees import Sealed, read_only
 
@@ -64,21 +64,22 @@ class UserSchedule(eqx.Module):
     stays_in_float32: bool = eqx.field(static=True, default=False)
 
     def __call__(self, step: Any) -> Any:
-        with jax.enable_x64(False) if self.stays_in_float32 else contextlib.nullcontext():
+        narrow = jax.enable_x64(False) if self.stays_in_float32 else contextlib.nullcontext()
+        with narrow, usual_promotion():
             return self.function(step)
 
 
 def as_schedule(name: str, function: Any) -> Any:
     if isinstance(function, eqx.Module):
         return function
+    schedule = UserSchedule(function)
     try:
-        jax.eval_shape(lambda step: function(step), jax.ShapeDtypeStruct((), np.int32))
+        jax.eval_shape(lambda step: schedule(step), jax.ShapeDtypeStruct((), np.int32))
     except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
         raise TypeError(
             f"{name}={function!r} cannot be traced ({type(error).__name__}); write it with "
             "jax.numpy, and jnp.where in place of `if`."
         ) from None
-    schedule = UserSchedule(function)
     if is_tracing() or survives_float64(schedule, schedule.__call__, np.int32(0)):
         return schedule
     return UserSchedule(function, stays_in_float32=True)

@@ -54,7 +54,7 @@ class Weighting(eqx.Module):
 
     def rate_at(self, xp: ModuleType, step: Any) -> Any:
         taken = step - self.start + 1
-        rate = (self.power + 1) / (xp.maximum(taken, 0) + (self.power + 1))
+        rate = (self.power + 1) / (xp.maximum(taken, 0).astype(float) + (self.power + 1))
         return xp.where(taken > 0, rate if self.forgetting is None else self.forgetting, 1.0)
 
     def rates(self, stop: int, start: int = 0) -> np.ndarray:

@@ -40,7 +40,8 @@ class OnlineKMeans(Method):
 
     def update(self, problem: Any, x: jax.Array, counts: Any, batch: Batch) -> tuple[Any, Any]:
         points = problem.points[batch.rows]
-        wins = problem.nearest(x, points)[:, None] == jnp.arange(len(x))
+        nearest = problem.nearest(x, points)
+        wins = nearest[:, None] == jnp.arange(len(x), dtype=nearest.dtype)[None]
         counts = counts + wins.sum(axis=0, dtype=counts.dtype)
-        pull = jnp.sum(wins[:, :, None] * (points[:, None] - x), axis=0)
+        pull = jnp.sum(jnp.where(wins[:, :, None], points[:, None] - x[None], 0), axis=0)
         return x + pull / jnp.maximum(counts, 1)[:, None].astype(x.dtype), counts

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from ..base import trees
+from ..base.precision import usual_promotion
 from ..base.settings import describe
 from ..base.trees import PyTree, Sealed
 from ..problems.base import Problem
@@ -131,12 +132,14 @@ class Optax(Method):
             return built
         return optax.with_extra_args_support(built)
 
+    @usual_promotion()
     def init(self, problem: Problem, x: PyTree) -> tuple[PyTree | None, Any]:
         state = self._transformation().init(x)
         _refuse_other_conventions(state)
         # A second copy of the parameters is carried only if it differs from what is reported.
         return (None if self.readout(state, x) is x else x), jax.tree.map(jnp.asarray, state)
 
+    @usual_promotion()
     def update(self, problem: Problem, x: PyTree, memory: Any, batch: Batch) -> tuple[PyTree, Any]:
         import optax
 

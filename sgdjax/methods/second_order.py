@@ -25,7 +25,7 @@ def _absorb(root: jax.Array, vector: jax.Array) -> jax.Array:
     """From R with RR' = S⁻¹ to that of S + vv'. The square root keeps S⁻¹ positive in float32."""
     image = jnp.sum(root * vector[:, None], axis=0)
     size = 1 + jnp.sum(image**2)
-    return root - jnp.outer(jnp.sum(root * image, axis=1), image) / (size + jnp.sqrt(size))
+    return root - jnp.outer(jnp.sum(root * image[None], axis=1), image) / (size + jnp.sqrt(size))
 
 
 class SecondOrderSGD(Method):
@@ -102,7 +102,7 @@ class SecondOrderSGD(Method):
         if self.matrix is not None:
             return trees.add_scaled(x, -step_size, apply_matrix(self.matrix, gradient)), None
         root = self._estimate(problem, x, root, batch)
-        direction = jnp.sum(root * jnp.sum(root * gradient[:, None], axis=0), axis=1)
+        direction = jnp.sum(root * jnp.sum(root * gradient[:, None], axis=0)[None], axis=1)
         return trees.add_scaled(x, -step_size * seen, direction), root
 
 

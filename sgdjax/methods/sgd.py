@@ -111,7 +111,8 @@ class SGD(Method):
 
     def init(self, problem: Problem, x: PyTree) -> _Memory:
         last_move = None if self.momentum is None else trees.zeros_like(x)
-        return _Memory(jnp.zeros((), jnp.result_type(jnp.float32, *jax.tree.leaves(x))), last_move)
+        finest = f"float{8 * max(4, *(leaf.dtype.itemsize for leaf in jax.tree.leaves(x)))}"
+        return _Memory(jnp.zeros((), finest), last_move)
 
     def update(
         self, problem: Problem, x: PyTree, memory: _Memory, batch: Batch

@@ -69,7 +69,7 @@ class KMeans(Problem):
 
     @staticmethod
     def nearest(x: jax.Array, points: jax.Array) -> jax.Array:
-        return jnp.argmin(jnp.sum((points[:, None] - x) ** 2, axis=-1), axis=1)
+        return jnp.argmin(jnp.sum((points[:, None] - x[None]) ** 2, axis=-1), axis=1)
 
     def loss_on(self, x: ArrayLike, examples: Examples | None) -> jax.Array:
         rows, shares, _ = examples or (slice(None), 1 / self.num_examples, None)

@@ -19,7 +19,7 @@ from ..base.precision import (
     to_host,
     without_originals,
 )
-from ..base.trees import PyTree, replaced
+from ..base.trees import PyTree, by_row, replaced
 from ..sampling import Examples
 from .base import Problem, optimum
 from .constants import linear_constants
@@ -240,13 +240,16 @@ class Linear(Problem):
 
     def penalised(self, x: ArrayLike) -> jax.Array:
         x = jnp.asarray(x)
-        return jnp.where(jnp.arange(len(x)) < len(x) - 1, x.T, 0).T if self.intercept else x
+        if not self.intercept:
+            return x
+        is_weight = jnp.arange(len(x)) < len(x) - 1
+        return jnp.where(is_weight.reshape(-1, *[1] * (x.ndim - 1)), x, 0)
 
     def weighted(self, values: jax.Array, rows: jax.Array | None, shares: Any = 1.0) -> jax.Array:
         """Scale per-example values by their sample weights and shares."""
         if self.weights is not None:
             shares = shares * (self.weights if rows is None else self.weights[rows])
-        return (values.T * jnp.asarray(shares, values.dtype)).T
+        return by_row(shares, values)
 
     def targets_of(self, rows: jax.Array | None) -> jax.Array:
         return self.targets if rows is None else self.targets.at[rows].get(mode="promise_in_bounds")
@@ -265,7 +268,7 @@ class Linear(Problem):
     def loss_gradient_on(self, x: ArrayLike, examples: Examples | None) -> jax.Array:
         rows, shares, _ = examples or (None, 1 / self.num_examples, None)
         slopes = self.slopes(self.checked(x), rows)
-        return self.rows.combine((slopes.T * jnp.asarray(shares, slopes.dtype)).T, rows)
+        return self.rows.combine(by_row(shares, slopes), rows)
 
     def excess(self, x: ArrayLike, reference: ArrayLike) -> jax.Array:
         """f(x) - f(reference), with a rounding error that shrinks with x - reference."""

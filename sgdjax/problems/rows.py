@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ..base.precision import Precise, is_traced, to_device, to_host
+from ..base.trees import by_row
 from .inputs import require_valid_sparse
 
 MAX_FEATURES = 2**28
@@ -50,7 +51,7 @@ class DenseRows(_Rows):
         chosen = self.values.at[rows].get(mode="promise_in_bounds")
         if x.ndim == 1:
             # Under vmap this fuses with the gather; a batched matmul would not.
-            return jnp.sum(chosen * x, axis=-1)
+            return jnp.sum(chosen * x[None], axis=-1)
         return jnp.matmul(chosen, x, precision="highest")
 
     def combine(self, coefficients: jax.Array, rows: jax.Array | None = None) -> jax.Array:
@@ -100,7 +101,7 @@ class SparseRows(_Rows):
 
     def dot(self, x: jax.Array, rows: jax.Array | None = None) -> jax.Array:
         def visit(total: jax.Array, owners: Any, columns: Any, values: Any) -> jax.Array:
-            terms = (values * x[columns].T).T
+            terms = by_row(values, x[columns])
             if rows is None:
                 return total.at[owners].add(terms, indices_are_sorted=True)
             return total + terms.reshape(len(rows), -1, *x.shape[1:]).sum(axis=1)
@@ -111,7 +112,7 @@ class SparseRows(_Rows):
 
     def combine(self, coefficients: jax.Array, rows: jax.Array | None = None) -> jax.Array:
         def visit(total: jax.Array, owners: Any, columns: Any, values: Any) -> jax.Array:
-            return total.at[columns].add((values * coefficients[owners].T).T)
+            return total.at[columns].add(by_row(values, coefficients[owners]))
 
         zero = jnp.zeros((self.width, *coefficients.shape[1:]), coefficients.dtype)
         return self._fold(visit, zero, rows)

@@ -111,7 +111,7 @@ def _descent(
         lambda move: problem.excess(unravel(flat + move), x), real, batch_size=together
     )
     lengths_sq = jnp.sum(claimed**2, axis=1)
-    allowed = jnp.mean(jnp.sum(claimed * gradient, axis=1) + smoothness / 2 * lengths_sq)
+    allowed = jnp.mean(jnp.sum(claimed * gradient[None], axis=1) + smoothness / 2 * lengths_sq)
     slope = jnp.linalg.norm(gradient) + smoothness * (jnp.sqrt(lengths_sq.mean()) + rounding)
     slack = rounding * slope + 64 * jnp.finfo(flat.dtype).eps * jnp.abs(problem.value(x))
     return jnp.mean(rises), allowed + slack
@@ -210,7 +210,9 @@ def _compare(
     rounding = _rounding(problem, claim, state, jnp.sqrt(jnp.mean(jnp.sum(claimed**2, axis=1))))
     errors, mean = real - claimed, claimed.mean(axis=0)
     error, half = errors.mean(axis=0), draws // 2
-    real_sq, claimed_sq = (jnp.sum((each - each.mean(0)) ** 2, axis=1) for each in (real, claimed))
+    real_sq, claimed_sq = (
+        jnp.sum((each - each.mean(0)[None]) ** 2, axis=1) for each in (real, claimed)
+    )
     room = rounding + 256 * eps * jnp.linalg.norm(claimed, axis=1)
     descent = (0.0, 0.0)
     if smoothness is not None:
@@ -227,7 +229,7 @@ def _compare(
         _cosine(error, x - _flat(previous)),
         rounding,
         jnp.mean(jnp.linalg.norm(errors, axis=1) > room),
-        _score(jnp.sum(errors[half:] * errors[: max(half, 1)].mean(axis=0), axis=1)),
+        _score(jnp.sum(errors[half:] * errors[: max(half, 1)].mean(axis=0)[None], axis=1)),
         _score(real_sq - claimed_sq),
         *descent,
     )
