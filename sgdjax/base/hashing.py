@@ -85,8 +85,7 @@ def permuted(
 
 def bits_of_key(key: Any) -> jax.Array:
     """The two uint32 words that stand for a JAX key of any kind."""
-    typed = isinstance(key, jax.Array) and jnp.issubdtype(key.dtype, jax.dtypes.prng_key)
-    data = jax.random.key_data(key) if typed else key
+    data = jax.random.key_data(key) if is_key(key) else key
     if getattr(data, "dtype", None) != np.uint32 or data.ndim != 1:
         raise TypeError(f"key={key!r} is not a single JAX key; pass jax.random.key(0).")
     return jnp.asarray(data[-2:])
@@ -99,3 +98,19 @@ def as_key(bits: jax.Array) -> jax.Array:
 def derived_key(bits: jax.Array, step: Any, slot: np.uint32) -> jax.Array:
     step = jnp.asarray(step).astype(jnp.uint32)
     return as_key(jnp.stack(random_bits((bits[0], bits[1]), step, jnp.asarray(slot))))
+
+
+def is_key(leaf: object) -> bool:
+    return isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def reseeded(tree: Any, key: jax.Array) -> Any:
+    """The tree with `key` folded into each key that it holds, so that no two runs share one."""
+    leaves, structure = jax.tree.flatten(tree)
+    for index, leaf in enumerate(leaves):
+        if is_key(leaf):
+            own = leaf.reshape(-1)
+            for word in bits_of_key(jax.random.fold_in(key, index)):
+                own = jax.vmap(jax.random.fold_in, (0, None))(own, word)
+            leaves[index] = own.reshape(leaf.shape)
+    return jax.tree.unflatten(structure, leaves)

@@ -15,6 +15,7 @@ from ..base.trees import PyTree, Sealed
 from ..methods.base import Method
 from ..methods.optax_method import as_method
 from ..problems.base import Problem, require_problem
+from ..problems.model_state import require_untied
 from ..sampling import Batch, draw_rows, require_rows_in_range
 from .arguments import MethodLike, MetricsLike, Steps
 from .metrics import (
@@ -78,6 +79,7 @@ def epoch_length(problem: Problem, method: Method) -> float | None:
 
 def checked_start(x0: PyTree) -> Sealed:
     """x0 ready for `jit`. Python floats become arrays, so that a new start does not recompile."""
+    require_untied(x0)
     is_module = lambda node: isinstance(node, eqx.Module)  # noqa: E731
     x0 = jax.tree.map(
         lambda node: node if is_module(node) else trees.floats_as_arrays(node),
@@ -95,6 +97,7 @@ def initial_state(problem: Problem, method: Method, start: Sealed, key_bits: jax
     x0, key = start.open(), hashing.derived_key(key_bits, 0, hashing.START)
     if is_initialiser(x0):
         x0 = x0(hashing.derived_key(key_bits, 1, hashing.START))
+        require_untied(x0)
     parameters, context = problem.begin(x0, key)
     memory = method.init(problem.for_run(context), parameters)
     return State(jnp.zeros((), jnp.int32), key_bits, parameters, memory, context)
@@ -108,7 +111,8 @@ def step_on_rows(problem: Problem, method: Method, state: State, rows: jax.Array
         # Compiled code cannot raise, so a row that does not exist ends the run as diverged.
         exists = jnp.all((rows >= 0) & (rows < problem.num_examples))
         parameters = jax.tree.map(lambda leaf: jnp.where(exists, leaf, jnp.nan), parameters)
-    return State(state.step + 1, state.key_bits, parameters, memory, state.context)
+    context = own.carried(state.parameters, batch) if own.carries_state else state.context
+    return State(state.step + 1, state.key_bits, parameters, memory, context)
 
 
 @jax.jit

@@ -166,16 +166,20 @@ class GeneralEngine(Engine):
     def states(self) -> list[State]:
         return [state for state, _ in self.chunks]
 
+    def _changing(self, state: State, probe: PyTree) -> PyTree:
+        context = state.context if self.job.problem.carries_state else None
+        return state.parameters, state.memory, probe, context
+
     def snapshot(self) -> list[np.ndarray]:
-        parts = [(state.parameters, state.memory, probe) for state, probe in self.chunks]
+        parts = [self._changing(*chunk) for chunk in self.chunks]
         return jax.tree.leaves(self.joined(jax.tree.map(plain, parts)))
 
     def restore(self, arrays: list[np.ndarray], step: int) -> None:
         own = [self.job.processes.share(array) for array in arrays]
         for index, leaves in enumerate(chunked(own, self.size)):
-            state, probe = self.chunks[index]
-            like = (state.parameters, state.memory, probe)
+            state, like = self.chunks[index][0], self._changing(*self.chunks[index])
             saved = jax.tree.unflatten(jax.tree.structure(like), leaves)
-            parameters, memory, probe = jax.tree.map(restored, saved, like)
-            state = State(jnp.int32(step), state.key_bits, parameters, memory, state.context)
+            parameters, memory, probe, context = jax.tree.map(restored, saved, like)
+            context = state.context if context is None else context
+            state = State(jnp.int32(step), state.key_bits, parameters, memory, context)
             self.chunks[index] = placed((state, probe), self.mesh, _LAYOUT)

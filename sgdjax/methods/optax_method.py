@@ -8,7 +8,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 
-from ..base import trees
+from ..base import hashing, trees
 from ..base.precision import usual_promotion
 from ..base.settings import describe
 from ..base.trees import PyTree, Sealed
@@ -61,8 +61,8 @@ def _refuse_other_conventions(state: Any) -> None:
 
     if _parts(state, optax.contrib.DifferentiallyPrivateAggregateState):
         raise ValueError(
-            "optimiser is DP-SGD, which needs a gradient for each example and fresh noise for each "
-            "seed, but gets the batch's mean; write it as a Method, with noise from batch.key."
+            "optimiser is DP-SGD, which needs a gradient for each example but gets the batch's "
+            "mean; write it as a Method, with example_gradients and noise from batch.key."
         )
     if _parts(state, optax.LookaheadState):
         raise ValueError(
@@ -75,7 +75,8 @@ class Optax(Method):
     """An optax optimiser, fed the batch's `value`, `grad` and `value_fn`.
 
     A bare transformation is accepted wherever a method is, and sees one example a step; this
-    wrapper chooses the sampler. An l1 penalty enters through its subgradient.
+    wrapper chooses the sampler. An l1 penalty enters through its subgradient. An optimiser that
+    keeps a key in its state, such as `optax.add_noise`, draws other numbers for every seed.
 
     Args:
         optimiser: a transformation such as `optax.adam(1e-3)`, or a factory such as `optax.adam`
@@ -145,6 +146,9 @@ class Optax(Method):
 
         hidden, state = memory
         parameters = x if hidden is None else hidden
+        if any(map(hashing.is_key, jax.tree.leaves(state))):
+            # Its own key is the same for every seed, which would all get the same noise.
+            state = hashing.reseeded(state, batch.key)
 
         def value_at(point: PyTree) -> jax.Array:
             return problem.batch_value(point, batch)

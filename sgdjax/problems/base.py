@@ -59,7 +59,7 @@ class Problem(Module):
 
     @abc.abstractmethod
     def begin(self, x0: PyTree | None, key: jax.Array) -> tuple[PyTree, Any]:
-        """Split a start into the arrays that methods move and a context fixed for the run."""
+        """Split a start into the arrays that methods move and the run's context."""
 
     def loss_gradient_on(self, x: PyTree, examples: Examples | None) -> PyTree:
         return jax.grad(self.loss_on)(x, examples)
@@ -129,6 +129,15 @@ class Problem(Module):
     def for_step(self, batch: Batch) -> tuple["Problem", Batch]:
         """This problem as one step sees it; a population draws its fresh examples here."""
         return self, batch
+
+    @property
+    def carries_state(self) -> bool:
+        """Does a step change the run's context, as it does a network's running statistics?"""
+        return False
+
+    def carried(self, x: PyTree, batch: Batch) -> Frozen:
+        """The context after a step from x on this batch, if the problem `carries_state`."""
+        raise NotImplementedError
 
     @property
     def metric_names(self) -> tuple[str, ...]:

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import inspect
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,11 +12,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..base.precision import Precise, is_precise, is_traced
+from ..base.hashing import reseeded
+from ..base.precision import Precise, is_precise, is_traced, usual_promotion
 from ..base.trees import PyTree, Sealed
-from ..sampling import Examples
+from ..sampling import Batch, Examples
+from .base import Frozen, assembled
 from .evaluation import variance_at
 from .facts import Constants, ConstantsLike, NoOptimum
+from .model_state import are_statistics, new_leaves, require_state_carried, require_stateless
 from .rows import require_finite
 from .user_problem import UserProblem
 
@@ -86,6 +90,15 @@ class FiniteSum(UserProblem):
         minimiser: x*, if you know it. With a stated strong convexity it is found for you.
         trainable: an equinox filter, a function or a tree of booleans; the rest stays frozen.
         l2, l1: penalties on the trainable arrays.
+        batched: `loss` gets a whole batch and returns its mean, as BatchNorm needs. If it returns
+            `(value, x)`, or changes an NNX model in place, the arrays of that x that are not
+            trained are carried to the next step. No theorem applies to such a loss.
+
+    Example:
+        >>> data = (jnp.arange(4.0), 3 * jnp.arange(4.0))
+        >>> line = sj.FiniteSum(lambda x, example: (x * example[0] - example[1]) ** 2, data)
+        >>> print(line.value(3.0))
+        0.0
     """
 
     loss: Callable[..., Any] = eqx.field(static=True)
@@ -94,6 +107,7 @@ class FiniteSum(UserProblem):
     minimiser: Sealed
     trainable: Sealed
     frozen: Sealed | None
+    batched: bool = eqx.field(static=True)
 
     def __init__(
         self,
@@ -105,11 +119,17 @@ class FiniteSum(UserProblem):
         trainable: PyTree = eqx.is_inexact_array,
         l2: float = 0,
         l1: float = 0,
+        batched: bool = False,
     ):
         if not callable(loss):
             raise TypeError(f"loss={loss!r} is not a function; pass loss(x, example).")
+        if batched and constants is not None:
+            raise ValueError(
+                "constants are for theorems, which need a loss for each example; leave out "
+                "constants or batched=True."
+            )
         self._set_penalties(l2, l1)
-        self.loss = loss
+        self.loss, self.batched = loss, bool(batched)
         self.stored = _stored(data)
         self._set_facts(constants, minimiser, trainable)
 
@@ -128,6 +148,14 @@ class FiniteSum(UserProblem):
     @property
     def needs_key(self) -> bool:
         return _takes_key(self.loss)
+
+    @property
+    def has_exact_value(self) -> bool:
+        return not (self.needs_key or self.batched)
+
+    @property
+    def carries_state(self) -> bool:
+        return self.batched
 
     @property
     def floats_per_example(self) -> int:
@@ -162,30 +190,98 @@ class FiniteSum(UserProblem):
 
     def with_data(self, data: PyTree) -> "FiniteSum":
         """The same loss and penalties on other examples, such as a test set."""
-        trainable = self.trainable.open()
-        return FiniteSum(self.loss, data, trainable=trainable, l2=self.l2, l1=self.l1)
+        settings = {"trainable": self.trainable.open(), "l2": self.l2, "l1": self.l1}
+        return FiniteSum(self.loss, data, batched=self.batched, **settings)
 
-    def _one_loss(self, x: PyTree, row: jax.Array, key: jax.Array | None) -> jax.Array:
-        model = eqx.combine(*self.split(x))
-        example = jax.tree.map(lambda leaf: jnp.asarray(leaf)[row], self.data)
-        value = _call(self.loss, model, example, key)
+    def _applied(self, model: PyTree, rows: Any, key: jax.Array | None) -> tuple[jax.Array, PyTree]:
+        """The loss on one row or on a batch of them, and the model as the loss left it."""
+        examples = jax.tree.map(lambda leaf: jnp.asarray(leaf)[rows], self.data)
+        with usual_promotion():
+            value = _call(self.loss, model, examples, key)
+        if isinstance(value, tuple):
+            if not self.batched or len(value) != 2:
+                raise ValueError(
+                    f"loss returned {len(value)} things; return its value alone or, with "
+                    "batched=True, the pair (value, x with its new state)."
+                )
+            value, model = value
         if jnp.shape(value) != ():
+            subject, verb = ("a batch", "average") if self.batched else ("one example", "sum")
             raise ValueError(
-                f"loss returned shape {jnp.shape(value)} for one example; it must return a "
-                "scalar, so sum it."
+                f"loss returned shape {jnp.shape(value)} for {subject}; it must return a "
+                f"scalar, so {verb} it."
             )
-        return jnp.asarray(value)
+        return jnp.asarray(value), model
+
+    def _fixed_key(self, number: Any) -> jax.Array | None:
+        """These keep the objective a function of x alone."""
+        return jax.random.fold_in(jax.random.key(0), number) if self.needs_key else None
+
+    def _loss(self, x: PyTree, rows: Any, key: jax.Array | None) -> jax.Array:
+        return self._applied(eqx.combine(*self.split(x)), rows, key)[0]
+
+    def begin(self, x0: PyTree | None, key: jax.Array) -> tuple[PyTree, Frozen]:
+        parameters, frozen = super().begin(x0, key)
+        x, rows = assembled(parameters, frozen), self._blocks()[0][0] if self.batched else 0
+
+        def call(model: PyTree) -> tuple[jax.Array, PyTree]:
+            return self._applied(model, rows, self._fixed_key(0))
+
+        if not self.batched:
+            require_stateless(call, x)
+            return parameters, frozen
+        require_state_carried(call, x, parameters)
+        return parameters, Frozen(reseeded(frozen.open(), key))
+
+    def carried(self, x: PyTree, batch: Batch) -> Frozen:
+        rows, key = batch.rows, batch.key if self.needs_key else None
+        if rows is None:
+            rows, key = self._blocks()[0][0], self._fixed_key(0)
+        frozen = self.split(x)[1]
+        before = eqx.combine(x, frozen)
+        after = new_leaves(before, self._applied(eqx.combine(x, frozen), rows, key)[1])
+        after = jax.tree.unflatten(jax.tree.structure(before), after)
+
+        def renewed(old: Any, new: Any) -> Any:
+            return jnp.asarray(new, old.dtype) if eqx.is_array(old) else old
+
+        return Frozen(jax.tree.map(renewed, frozen, after, is_leaf=lambda node: node is None))
+
+    def _blocks(self) -> list[np.ndarray]:
+        """Stacks of equally long batches that cover the data, each spread over all of it."""
+        length = self.num_examples
+        count = 1 if length <= 2 * _BLOCK else -(-length // _BLOCK)
+        blocks = [np.arange(first, length, count, dtype=np.int32) for first in range(count)]
+        return [np.stack(list(alike)) for _, alike in itertools.groupby(blocks, len)]
+
+    def _batched_loss_on(self, x: PyTree, examples: Examples | None) -> jax.Array:
+        if examples is None:
+            one = jax.checkpoint(lambda rows: self._loss(x, rows, self._fixed_key(rows[0])))
+            stacks = self._blocks()
+            total = sum(jnp.sum(jax.lax.map(one, each)) * each.shape[1] for each in stacks)
+            return jnp.asarray(total) / self.num_examples
+        if np.ndim(examples.shares):
+            raise ValueError(
+                "the sampler weights its rows or grows its batches, which a loss with batched=True "
+                "cannot follow; use a uniform sampler with a fixed batch size."
+            )
+        if len(examples.rows) == 1 and any(are_statistics(eqx.combine(*self.split(x)))):
+            raise ValueError(
+                "the method takes the loss of one example, which has no batch statistics; give it "
+                "sampler=WithReplacement(32), or compare(..., batch_size=32). SAGA always does."
+            )
+        return self._loss(x, examples.rows, examples.key) * (examples.shares * len(examples.rows))
 
     def loss_on(self, x: PyTree, examples: Examples | None) -> jax.Array:
+        if self.batched:
+            return self._batched_loss_on(x, examples)
         if examples is not None:
             keys = jax.random.split(examples.key, len(examples.rows)) if self.needs_key else None
-            losses = jax.vmap(lambda row, key: self._one_loss(x, row, key))(examples.rows, keys)
+            losses = jax.vmap(lambda row, key: self._loss(x, row, key))(examples.rows, keys)
             return jnp.sum(losses * jnp.asarray(examples.shares, losses.dtype))
 
         def one(row: jax.Array) -> jax.Array:
-            # A fixed key for each example keeps the objective a function of x alone.
-            key = jax.random.fold_in(jax.random.key(0), row) if self.needs_key else None
-            return self._one_loss(x, row, key)
+            return self._loss(x, row, self._fixed_key(row))
 
         rows = jnp.arange(self.num_examples, dtype=jnp.int32)
         if len(rows) <= 2 * _BLOCK:

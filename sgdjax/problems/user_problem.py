@@ -15,6 +15,7 @@ from ..sampling import Examples
 from .base import Frozen, Problem
 from .evaluation import certified
 from .facts import Constants, ConstantsLike, NoOptimum, Optimum, as_constants
+from .model_state import are_statistics
 
 
 def _is_float(leaf: object) -> bool:
@@ -57,10 +58,13 @@ class UserProblem(Problem):
         if self.frozen is not None:
             return x, self.frozen.open()
         parameters, frozen = eqx.partition(_as_parameters(x), self.trainable.open())
-        parameters, other = eqx.partition(parameters, eqx.is_inexact_array)
+        leaves, structure = jax.tree.flatten(parameters)
+        pairs = zip(leaves, are_statistics(parameters), strict=True)
+        is_trained = [eqx.is_inexact_array(leaf) and not is_state for leaf, is_state in pairs]
+        parameters, other = eqx.partition(parameters, jax.tree.unflatten(structure, is_trained))
         return parameters, eqx.combine(frozen, other)
 
-    def begin(self, x0: PyTree | None, key: jax.Array) -> tuple[PyTree, Sealed]:
+    def begin(self, x0: PyTree | None, key: jax.Array) -> tuple[PyTree, Frozen]:
         known = self.minimiser.open()
         if x0 is None and known is None:
             raise ValueError(f"x0=None, but {self!r} does not know the shape of x; pass x0.")
@@ -80,7 +84,7 @@ class UserProblem(Problem):
         stated, convexity = self.minimiser.open(), self.stated.strong_convexity or 0.0
         if not self.has_exact_value:
             raise NoOptimum(
-                "the loss is random, so its least value is unknown; record 'objective' or "
+                "the loss is random or depends on its batch, so its least value is unknown; record 'objective' or "
                 "'distance_sq', or write a function plus noise as Noisy(function, noise)."
             )
         if stated is None and (not convexity or self.has_l1):

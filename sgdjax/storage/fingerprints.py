@@ -9,10 +9,10 @@ from typing import Any
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 
+from ..base.hashing import is_key
 from ..base.precision import is_precise, to_host
 from ..base.trees import Sealed, settings_of
 from ..core import loop
@@ -24,8 +24,7 @@ _WORDS = jax.ShapeDtypeStruct((2,), np.uint32)
 
 
 def plain_array(leaf: Any) -> np.ndarray:
-    is_key = isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-    return np.asarray(jax.random.key_data(leaf) if is_key else leaf)
+    return np.asarray(jax.random.key_data(leaf) if is_key(leaf) else leaf)
 
 
 def _digest(parts: Iterable[Any]) -> str:

@@ -70,6 +70,20 @@ class Study(Tabular, Immutable, eqx.Module):
     def x(self) -> PyTree:
         return assembled(self.parameters, self.frozen)
 
+    def model(self, seed: int) -> PyTree:
+        """One seed's last x, with its state: a model to call, or the x to `predict` with.
+
+        Example:
+            >>> problem.predict(study.model(0)).shape
+            (569,)
+        """
+        seed = count("seed", seed, 0, self.seeds - 1)
+        if not is_traced(self.diverged_at) and self.diverged[seed]:
+            warnings.warn(f"Seed {seed} diverged.", RuntimeWarning, stacklevel=2)
+        return jax.tree.map(
+            lambda leaf: jax.numpy.asarray(leaf[seed]) if eqx.is_array(leaf) else leaf, self.x
+        )
+
     @property
     def diverged(self) -> Any:
         return self.diverged_at >= 0
@@ -228,7 +242,7 @@ class Study(Tabular, Immutable, eqx.Module):
         if may_differ and are_identical(jax.tree.leaves((self.parameters, self.values))):
             found.append(
                 f"All {self.seeds:,} seeds are identical: either nothing in the run is random, or "
-                "its randomness ignores the seed, as when an optimiser holds a key of its own."
+                "its randomness ignores the seed, as when a function closes over a fixed key."
             )
         return found
 

@@ -1,0 +1,129 @@
+"""The arrays of a network that are carried and not trained: running statistics, random streams."""
+
+import sys
+from collections.abc import Callable
+
+import equinox as eqx
+import jax
+from jax.interpreters.partial_eval import dce_jaxpr
+
+from ..base.trees import PyTree
+
+_TO_BATCHES = (
+    "write it for a whole batch, return (value, x with its new state), and pass batched=True"
+)
+
+
+def _nnx(*names: str) -> tuple[type, ...]:
+    """Whoever holds an NNX model has imported NNX already."""
+    module = sys.modules.get("flax.nnx")
+    return tuple(getattr(module, name) for name in names) if module else ()
+
+
+def _inside(x: PyTree, kinds: tuple[type, ...], collection: str | None = None) -> list[bool]:
+    """For each leaf, whether it lies in a node of these kinds, or under this key of a dict."""
+    nodes = jax.tree.leaves_with_path(x, is_leaf=lambda node: isinstance(node, kinds))
+    return [
+        isinstance(node, kinds) or jax.tree_util.DictKey(collection) in path
+        for path, node in nodes
+        for _ in jax.tree.leaves(node)
+    ]
+
+
+def are_statistics(x: PyTree) -> list[bool]:
+    """For each leaf, whether equinox, NNX or linen keeps it as a layer's state."""
+    return _inside(x, (eqx.nn.State, eqx.nn.StateIndex, *_nnx("BatchStat")), "batch_stats")
+
+
+def require_untied(x: PyTree) -> None:
+    kinds = _nnx("Param")
+    nodes = jax.tree.leaves(x, is_leaf=lambda node: isinstance(node, kinds)) if kinds else []
+    found = [id(node) for node in nodes if isinstance(node, kinds)]
+    if len(set(found)) < len(found):
+        raise ValueError(
+            "x0 holds one nnx.Param in two places, and the copies would be trained apart; hold "
+            "it once, and use it twice in __call__."
+        )
+
+
+def _traced(call: Callable[[PyTree], tuple[object, PyTree]], x: PyTree) -> tuple[list[bool], ...]:
+    """For each leaf of x, whether `call` replaces it, and whether the value depends on it."""
+    leaves, structure = jax.tree.flatten(x)
+    replaced: list[bool] = []
+
+    def value_of(arrays: list[jax.Array]) -> object:
+        given = iter(arrays)
+        own = [next(given) if eqx.is_array(leaf) else leaf for leaf in leaves]
+        value, after = call(jax.tree.unflatten(structure, own))
+        pairs = zip(own, new_leaves(x, after), strict=True)
+        replaced.extend(eqx.is_array(old) and new is not old for old, new in pairs)
+        return value
+
+    # A compiled loss would hand back a copy of every array.
+    with jax.disable_jit():
+        program = jax.make_jaxpr(value_of)([leaf for leaf in leaves if eqx.is_array(leaf)]).jaxpr
+    used = iter(dce_jaxpr(program, [True] * len(program.outvars))[1])
+    return replaced, [eqx.is_array(leaf) and next(used) for leaf in leaves]
+
+
+def new_leaves(x: PyTree, after: PyTree) -> list[object]:
+    """The leaves of what the loss returned. Its static parts may differ, as after `.train()`."""
+
+    def outline(tree: PyTree) -> dict[str, tuple[int, ...]]:
+        found = jax.tree.leaves_with_path(tree)
+        return {jax.tree_util.keystr(path): getattr(leaf, "shape", ()) for path, leaf in found}
+
+    before, now = outline(x), outline(after)
+    if list(before.items()) != list(now.items()):
+        odd = sorted(set(before.items()) ^ set(now.items())) or [("", ())]
+        raise ValueError(
+            f"loss returned another pytree than x beside its value: they differ at x{odd[0][0]}; "
+            "return the whole of x with its new state, such as (model, state) or "
+            "{**variables, **updates}."
+        )
+    return jax.tree.leaves(after)
+
+
+def require_stateless(call: Callable[[PyTree], tuple[object, PyTree]], x: PyTree) -> None:
+    """Refuse a loss of one example that runs a layer with a state in training mode."""
+    statistics = are_statistics(x)
+    if not any(statistics) and not any(_inside(x, _nnx("RngState"))):
+        return
+    try:
+        replaced, used = _traced(call, x)
+    except NameError as error:
+        raise ValueError(
+            f"loss fails on one example ({error}), as BatchNorm does; {_TO_BATCHES}."
+        ) from error
+    if any(replaced):
+        raise ValueError(
+            "loss changes the model's statistics or random streams, which a loss of one example "
+            "cannot carry; write it for a whole batch, and pass batched=True."
+        )
+    if any(statistics) and not any(map(all, zip(statistics, used, strict=True))):
+        raise ValueError(
+            "loss does not read the running statistics in x0, so BatchNorm would normalise each "
+            f"example by itself; {_TO_BATCHES}."
+        )
+
+
+def require_state_carried(
+    call: Callable[[PyTree], tuple[object, PyTree]], x: PyTree, parameters: PyTree
+) -> None:
+    """Refuse a loss of a batch whose state would be trained, or left as it began."""
+    (replaced, used), statistics = _traced(call, x), are_statistics(x)
+    trained = {jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(parameters)}
+    # NNX's own transformations hand back copies of the parameters.
+    flags = zip(jax.tree.leaves_with_path(x), replaced, _inside(x, _nnx("Param")), strict=True)
+    for (path, _), is_replaced, is_parameter in flags:
+        if is_replaced and not is_parameter and (name := jax.tree_util.keystr(path)) in trained:
+            raise ValueError(
+                f"loss replaces x{name}, which is also trained; if it is state, leave it out "
+                "with trainable=, a tree of booleans like x."
+            )
+    touched = [new or read for new, read in zip(replaced, used, strict=True)]
+    if any(statistics) and not any(map(all, zip(statistics, touched, strict=True))):
+        raise ValueError(
+            "loss neither reads nor renews the running statistics in x0, so they would stay as "
+            "they began; return (value, x with its new state)."
+        )
