@@ -7,6 +7,7 @@ from .checks.assertions import assert_matches_exact, assert_within_bounds
 from .checks.audit.auditor import Audit, assert_passes_audit, audit
 from .checks.check import check
 from .checks.estimates import estimate_constants
+from .checks.regression import assert_not_worse
 from .checks.slack import slack
 from .checks.verdicts import Report, Verdict
 from .core.loop import Result, State, init, run, step
@@ -113,6 +114,7 @@ __all__ = [
     "WithoutReplacement",
     "advise",
     "assert_matches_exact",
+    "assert_not_worse",
     "assert_passes_audit",
     "assert_within_bounds",
     "audit",

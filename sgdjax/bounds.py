@@ -4,6 +4,8 @@ Each takes `(problem, method, x0=None, *, constants=None, steps=None)` and retur
 raises `HypothesesNotMet` with the reason. `constants` overrides any of the problem's. `steps`
 limits the bound to that many steps, which lets least squares use its exact path variance.
 
+The start must be fixed.
+
 Symbols: α is the step size, L the smoothness, γ the strong convexity, M the variance bound, σ*²
 the variance at the optimum, c the batch's variance over one example's, L_c = c·L_max + (1-c)·L,
 δ_k the expected gap and r_k the expected squared distance from the optimum.

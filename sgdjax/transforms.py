@@ -27,7 +27,17 @@ class _Tracked(NamedTuple):
 def average_iterates(
     start: int = 0, *, power: float = 0, decay: float | None = None, weights: Setting | None = None
 ) -> "optax.GradientTransformation":
-    """Tracks what `Averaged` would report and passes updates on. Put it last in the chain."""
+    """Tracks what `Averaged` would report and passes updates on. Put it last in the chain.
+
+    It takes the arguments of `Averaged`.
+
+    Examples:
+        >>> optimiser = optax.chain(optax.sgd(1.0), sj.transforms.average_iterates())
+        >>> x = jnp.zeros(())
+        >>> _, state = optimiser.update(jnp.ones(()), optimiser.init(x), x)
+        >>> print(sj.transforms.averaged_params(state))
+        -0.5
+    """
     import optax
 
     weighting = Weighting(start, power, decay, weights)
@@ -48,7 +58,13 @@ def average_iterates(
 
 
 def averaged_params(state: Any) -> PyTree:
-    """The average inside the state of an optimiser that contains `average_iterates`."""
+    """The average inside the state of an optimiser that contains `average_iterates`.
+
+    Examples:
+        >>> state = sj.transforms.average_iterates().init(jnp.ones(2))
+        >>> print(sj.transforms.averaged_params(state))
+        [1. 1.]
+    """
     nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, _Tracked))
     found = [node.average for node in nodes if isinstance(node, _Tracked)]
     if len(found) != 1:
@@ -57,7 +73,13 @@ def averaged_params(state: Any) -> PyTree:
 
 
 def scale_by_matrix(matrix: ArrayLike) -> "optax.GradientTransformation":
-    """Multiplies the flattened updates by `matrix`, or by a vector as its diagonal."""
+    """Multiplies the flattened updates by `matrix`, or by a vector as its diagonal.
+
+    Examples:
+        >>> scale, x = sj.transforms.scale_by_matrix(jnp.array([1.0, 0.5])), jnp.ones(2)
+        >>> print(scale.update(x, scale.init(x))[0])
+        [1.  0.5]
+    """
     import optax
 
     matrix = as_matrix("matrix", matrix)

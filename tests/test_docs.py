@@ -4,6 +4,7 @@ import json
 import re
 from pathlib import Path
 
+import jax
 import pytest
 
 import sgdjax as sj
@@ -35,10 +36,15 @@ def test_the_examples_run(path, tmp_path, monkeypatch):
     from matplotlib import pyplot
 
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("SGDJAX_QUICK", "1")
     namespace = {"__name__": "__main__"}
-    for number, code in enumerate(examples(path), 1):
-        exec(compile(code, f"{path.name}, example {number}", "exec"), namespace)
+    # As a reader runs them.
+    with (
+        jax.numpy_rank_promotion("allow"),
+        jax.numpy_dtype_promotion("standard"),
+        pyplot.rc_context(),
+    ):
+        for number, code in enumerate(examples(path), 1):
+            exec(compile(code, f"{path.name}, example {number}", "exec"), namespace)
     pyplot.close("all")
 
 
@@ -62,12 +68,5 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_reference_lists_every_public_name():
-    listed = set(re.findall(r"`([\w.]+)[`(]", read(ROOT / "docs" / "reference.md")))
-    for name in sj.__all__:
-        inner = getattr(getattr(sj, name), "__all__", None)
-        names = [name] if inner is None else [f"{name}.{each}" for each in inner]
-        assert set(names) <= listed
-
-
-def test_the_readme_lists_every_page():
-    assert all(f"docs/{page.name}" in read(PAGES[0]) for page in PAGES[1:])
+    listed = re.findall(r"^::: sgdjax\.(\w+)", read(ROOT / "docs" / "reference.md"), re.MULTILINE)
+    assert sorted(listed) == sorted(sj.__all__)

@@ -124,12 +124,13 @@ def test_a_new_option_on_sgd_is_refused_by_every_consumer():
         lambda: sj.predictions.plateau(RIDGE, method),
         lambda: sj.predictions.averaging(RIDGE, sj.Averaged(method)),
         lambda: sj.bounds.descent(RIDGE, method, np.zeros(4)),
-        lambda: sj.audit(RIDGE, method, claim=method, key=KEY),
         lambda: sj.control_variate(study_of(method, LOGISTIC)),
     ]
     for consume in consumers:
         with pytest.raises(sj.HypothesesNotMet, match="the method's cap is not covered"):
             consume()
+    # The audit has no equation for it, so it runs the claim's own code, cap and all.
+    assert not sj.audit(RIDGE, sj.SGD(0.02), claim=method, key=KEY, steps=STEPS).ok
     study = study_of(method)
     reasons = {each.name: each.reason for each in sj.check(study).verdicts}
     assert set(CATALOGUE) < set(reasons)

@@ -185,6 +185,7 @@ def survives_float64(owner: object, function: Callable[..., PyTree], *arguments:
     Call it before any such trace. While a trace lives, JAX reuses its conversion of every NumPy
     array that the function closes over, whatever the flag. So one in working precision is kept
     with `owner`, or the user's own float32 code could be handed a float64 array and crash.
+    Without an owner, see to it that no trace under x64 lives on.
     """
     if working_dtype() == np.float64:
         return True
@@ -193,7 +194,9 @@ def survives_float64(owner: object, function: Callable[..., PyTree], *arguments:
         return eqx.filter_make_jaxpr(function)(*arguments)[0]
 
     with jax.core.eval_context():
-        narrow = notes(owner)["trace"] = traced(*arguments)
+        narrow = traced(*arguments)
+    if owner is not None:
+        notes(owner)["trace"] = narrow
     if not (draws := list(_random_draws(narrow.jaxpr))):
         return True
     with float64_on_host():

@@ -1,8 +1,9 @@
 """Checking the numbers and schedules that users pass, and storing them as pytrees."""
 
 import contextlib
+import functools
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, TypeAlias
 
 import equinox as eqx
@@ -80,7 +81,7 @@ def as_schedule(name: str, function: Any) -> Any:
             f"{name}={function!r} cannot be traced ({type(error).__name__}); write it with "
             "jax.numpy, and jnp.where in place of `if`."
         ) from None
-    if is_tracing() or survives_float64(schedule, schedule.__call__, np.int32(0)):
+    if is_tracing() or survives_float64(None, schedule.__call__, np.int32(0)):
         return schedule
     return UserSchedule(function, stays_in_float32=True)
 
@@ -104,9 +105,23 @@ def at_step(setting: Setting, step: jax.Array) -> jax.Array:
     return jnp.asarray(setting(step) if callable(setting) else setting)
 
 
+def _at_steps(setting: Setting, steps: np.ndarray) -> jax.Array:
+    return jax.vmap(lambda step: at_step(setting, step).astype(float))(steps)
+
+
 @Programs
 def _tabulate(setting: Sealed, steps: np.ndarray) -> jax.Array:
-    return jax.vmap(lambda step: at_step(setting.open(), step).astype(float))(steps)
+    return _at_steps(setting.open(), steps)
+
+
+@functools.lru_cache(8)
+def _own_tabulator(schedule: UserSchedule, length: int) -> Callable[..., Any]:
+    """It holds copies of the arrays that the function closes over; see `survives_float64`."""
+    steps = jax.ShapeDtypeStruct((length,), np.int32)
+    traced = jax.make_jaxpr(lambda steps: _at_steps(schedule, steps))(steps)
+    program = jax.jit(functools.partial(jax.core.eval_jaxpr, traced.jaxpr))
+    arrays = [each if isinstance(each, jax.Array) else np.array(each) for each in traced.consts]
+    return lambda steps: program(arrays, steps)[0]
 
 
 def table(setting: Setting, stop: int, start: int = 0) -> np.ndarray:
@@ -119,4 +134,6 @@ def table(setting: Setting, stop: int, start: int = 0) -> np.ndarray:
     padded = max(1024, 1 << (stop - start - 1).bit_length())
     with float64_on_host():
         steps = np.arange(start, start + padded).astype(np.int32)
+        if isinstance(setting, UserSchedule) and isinstance(setting.function, Hashable):
+            return np.asarray(_own_tabulator(setting, padded)(steps))[: stop - start]
         return np.asarray(_tabulate(Sealed(setting), steps))[: stop - start]

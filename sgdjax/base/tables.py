@@ -6,13 +6,28 @@ import math
 import numbers
 import textwrap
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, Self
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
 
 _NOTE_WIDTH = 100
-# Longer text is prose: it is never aligned to the right, and a page may wrap it.
+# Longer text is prose: it is never aligned to the right.
 _LONGEST_FIGURE = 30
 # MathJax skips these classes (version 2, then 3), so that `$x$` in a name is not typeset.
 _NO_MATHS = "tex2jax_ignore mathjax_ignore"
+_FORMULA_MARKS = ("=", "+", "-", "@")
+
+
+class Worded(float):
+    """A number that a table prints in its own words, such as "<0.0001"."""
+
+    text: str
+
+    def __new__(cls, value: float, text: str = "") -> Self:
+        made = super().__new__(cls, value)
+        made.text = text
+        return made
 
 
 def format_cell(value: Any) -> str:
@@ -21,6 +36,8 @@ def format_cell(value: Any) -> str:
         value = value.item()
     if value is None:
         return "-"
+    if isinstance(value, Worded):
+        return value.text
     if isinstance(value, bool):
         return "yes" if value else "no"
     if isinstance(value, numbers.Integral):
@@ -34,6 +51,12 @@ def format_cell(value: Any) -> str:
 def printable(text: str) -> str:
     """Control characters spelt out, so that they cannot break a line or steer a terminal."""
     return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
+
+
+def as_text(name: str) -> str:
+    """On one line, and after an apostrophe if a spreadsheet would run it as a formula."""
+    name = printable(name)
+    return f"'{name}" if name.lstrip().startswith(_FORMULA_MARKS) else name
 
 
 def escaped(text: str) -> str:
@@ -90,6 +113,19 @@ class Table:
 
     __repr__ = __str__
 
+    def frame(self) -> "DataFrame":
+        import pandas as pd
+
+        def plain(cell: Any) -> Any:
+            cell = cell.item() if getattr(cell, "shape", None) == () else cell
+            cell = math.nan if cell is None else float(cell) if isinstance(cell, float) else cell
+            return as_text(cell) if isinstance(cell, str) else cell
+
+        columns = [as_text(name or "remark") for name in self.columns]
+        frame = pd.DataFrame([list(map(plain, row)) for row in self.rows], columns=columns)
+        frame.attrs = {"title": self.title, "notes": list(self.notes)}
+        return frame
+
     def _repr_html_(self) -> str:
         sides = ["right" if right else "left" for right in self._holds_figures()]
 
@@ -114,6 +150,13 @@ class Tabular:
 
     def table(self) -> Table:
         raise NotImplementedError
+
+    def summary(self, *arguments: Any, **options: Any) -> "DataFrame":
+        """The printed table as a DataFrame, with its title and notes in `.attrs`.
+
+        It takes the arguments of `table`. For a paper, add `.to_latex(index=False, escape=True)`.
+        """
+        return self.table(*arguments, **options).frame()
 
     def __str__(self) -> str:
         return str(self.table())

@@ -21,12 +21,14 @@ from .subject import Subject, subject_of
 def assert_true(condition: Any, message: str) -> None:
     import chex
 
+    told: dict[str, Any] = {"custom_message": message, "include_default_message": False}
     if is_traced(condition):
-        chex.assert_trees_all_equal(condition, np.array(True), custom_message=message)
-    else:
-        chex.assert_equal(
-            bool(condition), True, custom_message=message, include_default_message=False
-        )
+        return chex.assert_trees_all_equal(condition, np.array(True), **told)
+    try:
+        # Through chex, so that `chex.disable_asserts` reaches it, but without its preamble.
+        return chex.assert_equal(bool(condition), True, **told)
+    except AssertionError:
+        raise AssertionError(message) from None
 
 
 def assert_on_host(holds: Callable[[Any], bool], traced: Any, message: str) -> None:
@@ -50,7 +52,8 @@ def _assert_claims(subject: Sampled, claims: list[Claim], level: float) -> None:
             assert_on_host(holds, recorded, f"{message}; check(study) outside jit says where.")
         else:
             p_value, reason = claim.test(recorded, steps)
-            assert_true(p_value > share, f"{message} {reason}.")
+            cause = "" if p_value > share else subject.likely_cause()
+            assert_true(p_value > share, f"{message} {reason}. {cause}".strip())
 
 
 def _assert_sound(subject: Subject, *, needs_proof: bool) -> None:
@@ -82,8 +85,8 @@ def assert_within_bounds(
             exploding expectation then fails too.
         claim, constants: as for `check`.
 
-    Example:
-        >>> sj.assert_within_bounds(study, ["band", lambda k: 2 / (k + 1)])
+    Examples:
+        >>> sj.assert_within_bounds(study, ["band", lambda k: 50 / (k + 50)])
     """
     if bound is not None and bounds is not None:
         raise ValueError("bound and bounds are one argument; list them all in one of the two.")
@@ -112,8 +115,10 @@ def assert_matches_exact(
     too fast as well as one that is too slow. A right study fails with a probability of at most
     `level`, whatever the tails. The seeds run again to measure that spread.
 
-    Example:
-        >>> sj.assert_matches_exact(study, claim=sj.SGD(0.01))
+    Examples:
+        >>> ridge = sj.LeastSquares(data.features, data.targets, l2=0.1)
+        >>> runs = sj.monte_carlo(ridge, optax.sgd(0.001), key=key, steps=100)
+        >>> sj.assert_matches_exact(runs, claim=sj.SGD(0.001))
     """
     with jax.core.eval_context():
         level, subject = checked_level(level), Subject(study, claim)

@@ -11,7 +11,6 @@ from ..base.precision import is_traced
 from ..base.tables import format_cell
 from ..base.trees import Array
 from ..core.arguments import ConstantsLike, MethodLike
-from ..problems.base import linear_model
 from ..studies.study import Study
 from ..theory import predictions
 from ..theory.band import Band
@@ -22,9 +21,6 @@ from .sampled import Sampled
 from .selection import THEOREMS, BoundsLike, selected
 from .subject import Subject, subject_of
 from .verdicts import CONSISTENT, NOT_MET, VIOLATED, Report, Verdict
-
-# A prediction multiplies the data by a square matrix some dozens of times.
-_PREDICTION_WORK = 10**8
 
 
 def _verdict_on(subject: Sampled, claim: Claim, recorded: list[Array], level: float) -> Verdict:
@@ -53,8 +49,7 @@ def _verdict_on(subject: Sampled, claim: Claim, recorded: list[Array], level: fl
 
 def _predictions(subject: Subject) -> list[Prediction]:
     problem, found = subject.setup.problem, []
-    host = linear_model(problem)
-    if host is None or (host.matrix.size + host.width**2) * host.width <= _PREDICTION_WORK:
+    if predictions.is_affordable(problem):
         for predict in (predictions.plateau, predictions.averaging):
             with contextlib.suppress(HypothesesNotMet):
                 found.append(predict(problem, subject.method))
@@ -116,8 +111,8 @@ def check(
     Returns:
         A `Report`, in which `report[name]` finds each verdict.
 
-    Example:
-        >>> mine = sj.bounds.Bound("gap", lambda k: 2 / (k + 1), name="my theorem")
+    Examples:
+        >>> mine = sj.bounds.Bound("gap", lambda k: 50 / (k + 50), name="my theorem")
         >>> sj.check(study, [mine, "strongly_convex"])["my theorem"].status
         'consistent'
     """
@@ -140,7 +135,8 @@ def check(
             notes = dataclasses.replace(study, setup=setup)._warnings()
         danger = explosion(subject, needs_proof=not is_chosen)
         predicted = [] if is_chosen else _predictions(subject)
-    notes = list(dict.fromkeys([*filter(None, [danger]), *notes, *_notes(study, claims)]))
+    cause = subject.likely_cause() if any(each.status == VIOLATED for each in verdicts) else ""
+    notes = list(dict.fromkeys([*filter(None, [cause, danger]), *notes, *_notes(study, claims)]))
     for each in predicted:
         last = study.steps[-1]
         where = f"at step {last:,} is near" if each.scale else "levels off near"

@@ -123,6 +123,16 @@ def estimate_constants(
     The curvature is from power iteration on Hessian-vector products, and the variance from up to
     2,048 examples. `claim` is as for `check`. `lower_bound` is a value that f never goes below,
     such as 0 for a cross-entropy; by default it is the problem's own.
+
+    Returns:
+        An object with `smoothness`, `variance` and `nonconvex`: that theorem's formula with these
+        numbers, or None with a `reason`. They are estimates, not bounds: f may be steeper between
+        the points visited, and a ReLU's kinks have no curvature.
+
+    Examples:
+        >>> estimates = sj.estimate_constants(study)
+        >>> estimates.smoothness <= 1.01 * sj.constants(problem).smoothness
+        True
     """
     setup, seeds = study.required_setup(), min(count("seeds", seeds), study.seeds)
     problem, start, last = setup.problem, checked_start(setup.x0), int(study.steps[-1])

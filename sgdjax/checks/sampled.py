@@ -39,6 +39,10 @@ class Sampled:
     def start_value(self, metric: str) -> float:
         return np.inf
 
+    def likely_cause(self) -> str:
+        """Of a violation, if one is known."""
+        return ""
+
     def _is_certain(self, metric: str) -> np.ndarray:
         return np.zeros(len(self.steps), bool)
 

@@ -146,10 +146,10 @@ def slack(
         A table of measurements, whose `.factors` multiply to bound/measured. It is for the last
         recorded step, or the last at which the gap is above rounding.
 
-    Example:
-        >>> problem = Logistic([[1.0], [2.0], [-1.0]], [1, 0, 0], l2=0.1)
-        >>> study = monte_carlo(problem, SGD(0.1), key=jax.random.key(0), steps=300)
-        >>> list(slack(study).factors)
+    Examples:
+        >>> problem = sj.Logistic([[1.0], [2.0], [-1.0]], [1, 0, 0], l2=0.1)
+        >>> study = sj.monte_carlo(problem, sj.SGD(0.1), key=jax.random.key(0), steps=300)
+        >>> list(sj.slack(study).factors)
         ['variance_bound', 'smoothness', 'strong_convexity', 'rest']
     """
     if is_traced(study):

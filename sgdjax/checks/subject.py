@@ -17,6 +17,7 @@ from ..theory.given import Given, Theorem
 from ..theory.resolution import resolution
 from ..theory.start import Start
 from .claims import EXACT, Claim
+from .lockstep import convention_note
 from .sampled import Sampled
 
 # A run that stalls above this share of its start had no distance to cover.
@@ -53,6 +54,10 @@ class Subject(Sampled):
             )
         except HypothesesNotMet:
             return np.inf
+
+    def likely_cause(self) -> str:
+        setup = self.setup
+        return convention_note(setup.problem, setup.method, self.method, setup.x0, setup.steps)
 
     def _is_certain(self, metric: str) -> np.ndarray:
         if is_initialiser(self.setup.x0) or metric not in BUILT_IN:

@@ -1,8 +1,10 @@
 """From the flags to a method, with a step size that the user need not know."""
 
 import argparse
+import functools
+import inspect
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -10,6 +12,7 @@ import numpy as np
 from .. import schedules
 from ..base.guarantees import HypothesesNotMet
 from ..base.settings import Setting
+from ..core import loop
 from ..methods.averaged import Averaged
 from ..methods.base import Method
 from ..methods.batch import GD, Newton
@@ -29,6 +32,7 @@ from ..sampling import (
     WithoutReplacement,
     WithReplacement,
 )
+from ..tuning.budget import Budget
 from ..tuning.default_steps import MakeMethod, first_step, longest_covered
 
 SAMPLERS: dict[str, Callable[[int], Sampler] | None] = {
@@ -39,32 +43,75 @@ SAMPLERS: dict[str, Callable[[int], Sampler] | None] = {
     "cyclic": Cyclic,
     "importance": None,  # It needs the problem.
 }
-_SAMPLING = ("sampler", "batch_size")
-# Each method's class, or None for optax's optimiser of that name, and the flags that it reads.
-METHODS: dict[str, tuple[MakeMethod | None, tuple[str, ...]]] = {
-    "sgd": (SGD, (*_SAMPLING, "schedule", "momentum", "nesterov")),
-    "asgd": (SGD, (*_SAMPLING, "schedule", "momentum", "nesterov", "average_from")),
-    "saga": (SAGA, _SAMPLING),
-    "svrg": (SVRG, (*_SAMPLING, "refresh_probability")),
-    "gd": (GD, ()),
-    "newton": (Newton, ()),
-    "2sgd": (SecondOrderSGD, (*_SAMPLING, "damping")),
-    "sgdqn": (SGDQN, (*_SAMPLING, "skip")),
-    "split-lasso": (SplitLasso, (*_SAMPLING, "schedule")),
-    "adam": (None, _SAMPLING),
-    "adagrad": (None, _SAMPLING),
-    "rmsprop": (None, _SAMPLING),
+SCHEDULES = {
+    "constant": "a constant schedule",
+    "bottou": "Bottou's 1/k decay",
+    "linear": "a linear decay to 0",
+    "decreasing": "the decay 2/(2L + kγ)",
 }
+_SAMPLING = ("sampler", "batch_size")
+_USUAL = (*_SAMPLING, "schedule")
+
+
+class Entry(NamedTuple):
+    """A method's class, or None for optax's of that name; the flags it reads; and what it is."""
+
+    build: MakeMethod | None
+    flags: tuple[str, ...]
+    meaning: str
+
+
+METHODS = {
+    "sgd": Entry(SGD, (*_USUAL, "momentum", "nesterov"), "stochastic gradient descent"),
+    "asgd": Entry(
+        SGD, (*_USUAL, "momentum", "nesterov", "average_from"), "the mean of SGD's iterates"
+    ),
+    "saga": Entry(SAGA, _USUAL, "SGD that cancels its noise with every row's last gradient"),
+    "svrg": Entry(
+        SVRG,
+        (*_USUAL, "refresh_probability"),
+        "SGD that cancels its noise with a full gradient now and then",
+    ),
+    "gd": Entry(GD, ("schedule",), "gradient descent on all rows"),
+    "newton": Entry(Newton, (), "Newton's method on all rows"),
+    "2sgd": Entry(SecondOrderSGD, (*_SAMPLING, "damping"), "SGD with an estimated inverse Hessian"),
+    "sgdqn": Entry(SGDQN, (*_SAMPLING, "skip"), "SGD with a quasi-Newton gain for each weight"),
+    "split-lasso": Entry(SplitLasso, _USUAL, "SGD on the positive and negative parts of x"),
+    "adam": Entry(None, _USUAL, "momentum, scaled for each weight by its recent gradients"),
+    "adagrad": Entry(None, _USUAL, "SGD, scaled for each weight by all its past gradients"),
+    "rmsprop": Entry(None, _USUAL, "SGD, scaled for each weight by its recent gradients"),
+    "optax.sgd": Entry(None, (*_USUAL, "momentum", "nesterov"), "optax's SGD"),
+}
+METHOD_FLAGS = tuple(dict.fromkeys(flag for each in METHODS.values() for flag in each.flags))
+_STEP_KEYWORDS = ("learning_rate", "max_learning_rate")
 _OWN_KEYWORDS = ("momentum", "nesterov", "refresh_probability", "damping", "skip")
 # Their matrix gain sets the scale, so their own default step suits every problem.
 SELF_SCALING = ("newton", "2sgd")
 
 
+def optax_factory(name: str) -> tuple[Callable[..., Any], str] | None:
+    """The optimiser of this name that a step size alone sets up, and that argument's name."""
+    import optax
+
+    name = name.removeprefix("optax.").removeprefix("contrib.")
+    found = getattr(optax, name, None) or getattr(optax.contrib, name, None)
+    if not inspect.isfunction(found) or name.startswith("scale"):
+        return None
+    arguments = inspect.signature(found).parameters
+    keyword = next((each for each in _STEP_KEYWORDS if each in arguments), None)
+    needed = {key for key, each in arguments.items() if each.default is each.empty}
+    return (found, keyword) if keyword and needed <= {keyword} else None
+
+
+def entry(name: str) -> Entry:
+    return METHODS.get(name) or Entry(None, _USUAL, "optax's optimiser of that name")
+
+
 def refuse_unread_flags(options: argparse.Namespace, names: Iterable[str]) -> None:
     names = list(dict.fromkeys(names))
-    for flag in dict.fromkeys(flag for _, flags in METHODS.values() for flag in flags):
-        readers = [name for name, (_, flags) in METHODS.items() if flag in flags]
-        if vars(options)[flag] is not None and not set(readers) & set(names):
+    for flag in METHOD_FLAGS:
+        if vars(options)[flag] is not None and not any(flag in entry(at).flags for at in names):
+            readers = [name for name, each in METHODS.items() if flag in each.flags]
             raise ValueError(
                 f"--{flag.replace('_', '-')} does not apply to {', '.join(names)}, only to "
                 f"{', '.join(readers)}; leave it out."
@@ -73,12 +120,15 @@ def refuse_unread_flags(options: argparse.Namespace, names: Iterable[str]) -> No
         raise ValueError("--nesterov is a kind of momentum; add --momentum, such as 0.9.")
 
 
-def _scheduled(schedule: str, name: str, problem: Problem, first: float) -> Setting:
-    if schedule == "constant":
-        return first
+def _decay(problem: Problem) -> float:
+    return problem.l2 or constants(problem).strong_convexity or 0.0
+
+
+def _falling(schedule: str, name: str, problem: Problem, first: float, steps: int) -> Setting:
+    if schedule == "linear":
+        return schedules.linear(first, steps)
     if schedule == "bottou":
-        decay = problem.l2 or constants(problem).strong_convexity
-        return schedules.bottou(first, decay, exponent=0.75 if name == "asgd" else 1)
+        return schedules.bottou(first, _decay(problem), exponent=0.75 if name == "asgd" else 1)
     if not constants(problem).strong_convexity:
         raise ValueError(
             "--schedule decreasing needs a strongly convex problem; use --l2 above 0 without "
@@ -99,51 +149,81 @@ def _sampler(options: argparse.Namespace, problem: Problem) -> Sampler:
     return Importance(np.maximum(sizes, np.mean(sizes) / 1000 or 1), size)
 
 
-def factory(
-    name: str, options: argparse.Namespace, problem: Problem, schedule: str = "constant"
-) -> MakeMethod:
-    """The method as a function of its first step size."""
-    build, flags = METHODS[name]
+def factory(name: str, options: argparse.Namespace, problem: Problem, budget: Budget) -> MakeMethod:
+    """The method as a function of its first step size and its schedule."""
+    build, flags, _ = entry(name)
     given = {flag: vars(options)[flag] for flag in _OWN_KEYWORDS if flag in flags}
     settings = {flag: value for flag, value in given.items() if value is not None}
     if "sampler" in flags:
         settings["sampler"] = _sampler(options, problem)
+    steps = functools.cache(lambda: budget.plan(problem, make_method(1.0), None)["steps"])
 
-    def make_method(step_size: Any = None) -> Method:
+    def make_method(step_size: Any = None, schedule: str = "constant") -> Method:
+        if schedule != "constant":
+            step_size = _falling(schedule, name, problem, step_size, steps())
         if build is None:
-            import optax
-
-            return Optax(getattr(optax, name), learning_rate=step_size, **settings)
-        if step_size is None:
-            return build(**settings)
-        if "schedule" in flags:
-            step_size = _scheduled(schedule, name, problem, step_size)
-        method = build(step_size, **settings)
+            optimiser, keyword = optax_factory(name)  # type: ignore[misc]
+            return Optax(optimiser, **{keyword: step_size}, **settings)
+        method = build(**settings) if step_size is None else build(step_size, **settings)
         return Averaged(method, options.average_from or 0) if name == "asgd" else method
 
     return make_method
 
 
-def chosen_method(
-    options: argparse.Namespace, problem: Problem, key: jax.Array
-) -> tuple[Method, str]:
-    """The method of `sgdjax study`, and a sentence on where its step came from."""
-    name, given = options.method, options.step_size
-    refuse_unread_flags(options, [name])
-    make_method = factory(name, options, problem, schedule_for(options, problem, given))
-    if given is not None or name in SELF_SCALING:
-        return make_method(given), ""
+def _takes_schedules(name: str, problem: Problem, make_method: MakeMethod) -> bool:
+    if name in METHODS:
+        return "schedule" in METHODS[name].flags
+
+    def first_step() -> object:
+        method = make_method(1.0, "linear")
+        return loop.step(problem, method, loop.init(problem, method, key=jax.random.key(0)))
+
     try:
-        cap = longest_covered(problem, make_method(1.0))
-    except HypothesesNotMet:
-        cap = None
-    step = first_step(problem, factory(name, options, problem), cap, key)
-    told = f"{step.origin}; --step-size sets another."
-    if name == "sgd" and cap and options.schedule is None and problem.has_rows:
-        told += " The theorems for a fixed step need --schedule constant."
-    return make_method(step.size), told
+        jax.eval_shape(first_step)
+    except TypeError:
+        return False
+    return True
 
 
-def schedule_for(options: argparse.Namespace, problem: Problem, given_step: float | None) -> str:
-    """A step size that the user names is taken at its word, and the textbook's step is fixed."""
-    return options.schedule or ("bottou" if given_step is None and problem.has_rows else "constant")
+def schedule_choices(
+    name: str, options: argparse.Namespace, problem: Problem, make_method: MakeMethod
+) -> list[str]:
+    """What `--schedule` names, or else those to tune over: the same for all that take any."""
+    if _takes_schedules(name, problem, make_method):
+        usual = ["constant", *["bottou"] * bool(_decay(problem)), "linear"]
+        return usual if options.schedule is None else [options.schedule]
+    if "schedule" in entry(name).flags and options.schedule not in (None, "constant"):
+        raise ValueError(f"optax's {name} takes no schedule; leave --schedule out.")
+    return ["constant"]
+
+
+class Choice(NamedTuple):
+    """All that `sgdjax study` must be told to run a method again."""
+
+    name: str
+    step_size: float | None
+    schedule: str
+
+
+def chosen_method(
+    options: argparse.Namespace, problem: Problem, budget: Budget, key: jax.Array
+) -> tuple[Method, Choice, str]:
+    """The method of `sgdjax study`, and a sentence on where its step came from."""
+    name, size, told = options.method, options.step_size, ""
+    refuse_unread_flags(options, [name])
+    make_method = factory(name, options, problem, budget)
+    # A step size that the user names is taken at its word, and the textbook's step is fixed.
+    decays = size is None and problem.has_rows and name in ("sgd", "asgd", "split-lasso")
+    schedule = "bottou" if decays else "constant"
+    if options.schedule is not None:
+        (schedule,) = schedule_choices(name, options, problem, make_method)
+    if size is None and name not in SELF_SCALING:
+        try:
+            cap = longest_covered(problem, make_method(1.0, schedule))
+        except HypothesesNotMet:
+            cap = None
+        size, origin = first_step(problem, make_method, cap, key)
+        told = f"{origin}; --step-size sets another."
+        if name == "sgd" and cap and options.schedule is None and problem.has_rows:
+            told += " The theorems for a fixed step need --schedule constant."
+    return make_method(size, schedule), Choice(name, size, schedule), told

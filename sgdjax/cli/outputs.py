@@ -1,21 +1,16 @@
 """The files that a command writes, none of which may take the place of the user's data."""
 
 import argparse
-import io
 import json
 import sys
 import textwrap
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from ..base.tables import Table, plain_values, printable
+from ..base.tables import plain_values, printable
 from ..storage.archive import replacing, writable_path
 from ..storage.fingerprints import versions
-from .page import html_page
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
+from .page import Draw, Part, Pictures, html_page, rendered
 
 JSON_VERSION = 1
 _WRAPPER = textwrap.TextWrapper(100, break_long_words=False, break_on_hyphens=False)
@@ -58,59 +53,35 @@ class Outputs:
                     f"--{flag} {given!r} {harm}; use a name that ends in {' or '.join(suffixes)}."
                 )
             self.paths[flag] = taken[f"the file of --{flag}"] = path
-        self.sentences: list[str] = []
-        self.tables: list[Table] = []
 
     def _print(self, text: str) -> None:
         # A console without Unicode shows an escape for γ, where `print` would fail.
         encoding = sys.stdout.encoding or "utf-8"
         print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
 
-    def tell(self, sentences: list[str]) -> None:
-        self.sentences = [printable(each) for each in sentences]
-        if not self.prints_json:
-            self._print("".join(f"{_WRAPPER.fill(each)}\n" for each in self.sentences))
-
-    def show(self, table: Table) -> None:
-        self.tables.append(table)
-        if not self.prints_json:
-            self._print(f"{table}\n")
-
     def _write(self, flag: str, contents: bytes) -> None:
         with replacing(self.paths[flag]) as file:
             file.write(contents)
 
     def finish(
-        self, title: str, draw: "Callable[[Axes], Axes]", results: Mapping[str, object]
+        self,
+        title: str,
+        sentences: list[str],
+        draw: Draw,
+        parts: list[Part],
+        results: Mapping[str, object],
     ) -> None:
-        """Write the plot that `draw` makes on an axis, the page, and the JSON."""
+        """Print the report, and write the JSON, the plot that `draw` makes, and the page."""
         text = json.dumps(plain_values({"version": JSON_VERSION, **results}), indent=1)
-        if self.prints_json:
-            self._print(text)
-        elif "json" in self.paths:
+        opening = "\n".join(_WRAPPER.fill(printable(each)) for each in sentences)
+        shown = [opening, *(str(each) for each in parts if not isinstance(each, Pictures))]
+        self._print(text if self.prints_json else "\n\n".join(shown))
+        if "json" in self.paths:
             self._write("json", f"{text}\n".encode())
-        if {"plot", "html"} & set(self.paths):
-            self._write_pictures(title, draw)
-        if self.paths and not self.prints_json:
-            self._print(printable(f"Wrote {', '.join(self.given[flag] for flag in self.paths)}"))
-
-    def _write_pictures(self, title: str, draw: "Callable[[Axes], Axes]") -> None:
-        from matplotlib.figure import Figure
-
-        figure = Figure(figsize=(8, 5.5), dpi=130, layout="constrained")
-        ax = draw(figure.add_subplot())
-
-        def rendered(form: str) -> bytes:
-            buffer = io.BytesIO()
-            figure.savefig(buffer, format=form)
-            return buffer.getvalue()
-
         if "plot" in self.paths:
-            self._write("plot", rendered(self.paths["plot"].suffix.lower()[1:]))
+            self._write("plot", rendered(draw, self.paths["plot"].suffix.lower()[1:]))
         if "html" in self.paths:
             footer = ", ".join(f"{name} {number}" for name, number in versions().items())
-            description = f"A plot of {ax.get_ylabel()} against {ax.get_xlabel()}"
-            page = html_page(
-                title, self.sentences, self.tables, rendered("svg"), description, footer
-            )
-            self._write("html", page.encode())
+            self._write("html", html_page(title, sentences, draw, parts, footer).encode())
+        if self.paths and not self.prints_json:
+            self._print(f"\nWrote {printable(', '.join(self.given[flag] for flag in self.paths))}")

@@ -1,23 +1,36 @@
-"""One self-contained HTML page of tables and a plot."""
+"""The parts of a report, and one self-contained HTML page of them."""
 
 import base64
 import html
-from collections.abc import Sequence
+import io
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 from ..base.tables import Table, escaped, printable
 
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+Draw = Callable[["Axes"], object]
+
+_WIDE, _NARROW, _SMALL = (8, 5.5), (4.2, 5), (4, 3.9)
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #1c2128; background: #fff;
        max-width: 62rem; margin: 2rem auto; padding: 0 1rem; }
 h1 { font-size: 1.5rem; }
 h1, p { overflow-wrap: anywhere; }
 img { display: block; width: 100%; max-width: 52rem; }
+.answer p { font-size: 1.1rem; margin: 0.4rem 0; }
+.pictures { display: grid; grid-template-columns: repeat(auto-fill, minmax(17rem, 1fr)); }
+figure { margin: 0.5rem; }
+figcaption { text-align: center; }
+pre { white-space: pre-wrap; overflow-wrap: anywhere; background: #f3f5f7; padding: 0.6rem;
+      user-select: all; }
 section { margin: 2rem 0; }
 table { display: block; overflow-x: auto; border-collapse: collapse; margin: 0.5rem 0;
         font-variant-numeric: tabular-nums; }
-th, td { padding: 0.25rem 0.7rem; vertical-align: top; border-bottom: 1px solid #e3e7ec; }
-th { border-bottom: 2px solid #8a939e; white-space: nowrap; }
-td[style*="right"] { white-space: nowrap; }
+th, td { padding: 0.25rem 0.7rem; white-space: nowrap; border-bottom: 1px solid #e3e7ec; }
+th { border-bottom: 2px solid #8a939e; }
 p { margin: 0.2rem 0; }
 .note, footer { color: #515b66; font-size: 0.9rem; }
 """
@@ -25,20 +38,68 @@ p { margin: 0.2rem 0; }
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 
 
+class Command(NamedTuple):
+    purpose: str
+    line: str
+
+    def __str__(self) -> str:
+        return f"{printable(self.purpose)}:\n  {printable(self.line)}"
+
+
+class Pictures(NamedTuple):
+    """Small plots by their captions, which only the page shows."""
+
+    title: str
+    plots: Mapping[str, Draw]
+
+
+Part = Table | Command | Pictures
+
+
+def rendered(draw: Draw, form: str, size: tuple[float, float] = _WIDE) -> bytes:
+    from matplotlib.figure import Figure
+
+    figure, buffer = Figure(figsize=size, dpi=130, layout="constrained"), io.BytesIO()
+    draw(ax := figure.add_subplot())
+    if size == _SMALL:
+        # They cannot be read at this size, and take most of the time to lay out.
+        ax.minorticks_off()
+    figure.savefig(buffer, format=form)
+    return buffer.getvalue()
+
+
+def _source(draw: Draw, size: tuple[float, float]) -> str:
+    return f"data:image/svg+xml;base64,{base64.b64encode(rendered(draw, 'svg', size)).decode()}"
+
+
+def _image(draw: Draw, size: tuple[float, float], description: str) -> str:
+    return f'<img src="{_source(draw, size)}" alt="{html.escape(printable(description))}">'
+
+
+def _section(part: Part) -> str:
+    if isinstance(part, Table):
+        return part._repr_html_()
+    heading = f"<p><strong>{escaped(printable(part[0]))}</strong></p>"
+    if isinstance(part, Command):
+        return f"{heading}<pre>{escaped(printable(part.line))}</pre>"
+    figures = "".join(
+        f"<figure><figcaption>{escaped(printable(name))}</figcaption>"
+        f"{_image(draw, _SMALL, f'{part.title} of {name}')}</figure>"
+        for name, draw in part.plots.items()
+    )
+    return f'{heading}<div class="pictures">{figures}</div>'
+
+
 def html_page(
-    title: str,
-    sentences: Sequence[str],
-    tables: Sequence[Table],
-    plot_svg: bytes,
-    plot_text: str,
-    footer: str,
+    title: str, sentences: Sequence[str], draw: Draw, parts: Sequence[Part], footer: str
 ) -> str:
-    """The sentences, the plot, then the tables."""
-    source = f"data:image/svg+xml;base64,{base64.b64encode(plot_svg).decode()}"
-    opening = "".join(f"<p>{escaped(sentence)}</p>" for sentence in sentences)
-    image = f'<img src="{source}" alt="{html.escape(printable(plot_text))}">'
-    parts = (opening + image, *(table._repr_html_() for table in tables))
-    sections = "\n".join(f"<section>{part}</section>" for part in parts)
+    """The sentences, the plot, then the parts."""
+    answer = "".join(f"<p>{escaped(printable(sentence))}</p>" for sentence in sentences)
+    # On a phone the wide plot's letters would be too small to read.
+    narrow = f'<source media="(max-width: 34rem)" srcset="{_source(draw, _NARROW)}">'
+    picture = f"<picture>{narrow}{_image(draw, _WIDE, f'A plot of {title}')}</picture>"
+    opening = f'<div class="answer">{answer}</div>{picture}'
+    sections = "\n".join(f"<section>{each}</section>" for each in (opening, *map(_section, parts)))
     return f"""<!DOCTYPE html>
 <html lang="en">
 <head>

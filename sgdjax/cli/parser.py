@@ -10,15 +10,16 @@ from typing import Any
 
 from ..data.builtin import NAMES
 from . import quadratic
-from .methods import METHODS, SAMPLERS
+from .methods import METHODS, SAMPLERS, SCHEDULES, optax_factory
 from .problems import CONSTANTS, LOSSES
 
-# A comparison runs ten studies of each method, so it gets fewer epochs.
+# A comparison runs many studies of each method, so it gets fewer epochs.
 EPOCHS, SEEDS = {"study": 10, "compare": 3}, {"study": 256, "compare": 64}
 LEAST_GRADIENTS = 10_000
 COMPARED = ("sgd", "asgd", "saga", "svrg", "adam", "adagrad")
 # None where it was not given, so that it can be refused where it does not apply.
 _SWITCH: dict[str, Any] = {"action": "store_true", "default": None}
+_ALL_METHODS = f"{', '.join(METHODS)}, or any other of optax's, such as lion"
 _Add = Callable[..., argparse.Action]
 
 
@@ -41,6 +42,7 @@ _positive = _number("a positive number", lambda value: value > 0)
 _nonnegative = _number("zero or a positive number", lambda value: value >= 0)
 _count = _number("a whole number from 1 to 2,147,483,647", lambda value: 1 <= value < 2**31, int)
 _index = _number("a whole number from 0 to 2,147,483,647", lambda value: 0 <= value < 2**31, int)
+_share = _number("a share between 0 and 1, such as 0.2", lambda value: 0 < value < 1)
 _dimension = _number("a whole number from 1 to 1,000,000", lambda value: 1 <= value <= 10**6, int)
 _ratio = _number("a number from 1 to 1e12", lambda value: 1 <= value <= 1e12)
 
@@ -63,12 +65,20 @@ def _listed(parse: Callable[[str], object]) -> Callable[[str], list[object]]:
     return listed
 
 
+def _method(text: str) -> str:
+    name = text.strip().lower()
+    if name not in METHODS and optax_factory(name) is None:
+        raise argparse.ArgumentTypeError(
+            f"{name!r} is not one of {', '.join(METHODS)}, nor an optimiser of optax that needs "
+            "only a learning rate"
+        )
+    return name
+
+
 def _method_and_step(text: str) -> tuple[str, str, float | None]:
     """Its label, the method, and the step size if it is not to be tuned."""
-    name, has_step, step = text.strip().lower().partition("=")
-    if name not in METHODS:
-        raise argparse.ArgumentTypeError(f"{name!r} is not one of {', '.join(METHODS)}")
-    return text.strip().lower(), name, _positive(step) if has_step else None
+    name, has_step, step = text.partition("=")
+    return text.strip().lower(), _method(name), _positive(step) if has_step else None
 
 
 def _constant(text: str) -> tuple[str, float]:
@@ -80,7 +90,8 @@ def _constant(text: str) -> tuple[str, float]:
 
 
 def _add_data(parser: argparse.ArgumentParser) -> None:
-    add, either = parser.add_argument_group("data").add_argument, argparse.BooleanOptionalAction
+    group, either = parser.add_argument_group("data"), argparse.BooleanOptionalAction
+    add, test = group.add_argument, group.add_mutually_exclusive_group().add_argument
     add(
         "file",
         nargs="?",
@@ -89,7 +100,8 @@ def _add_data(parser: argparse.ArgumentParser) -> None:
         help=f"a LIBSVM, CSV, TSV or .npz file, or one of {', '.join(NAMES)} (default: the first), "
         f"or {quadratic.NAME} for a function plus noise",
     )
-    add("--test", metavar="FILE", help="examples on which to measure the last iterates")
+    test("--test", metavar="FILE", help="examples on which to measure the test error")
+    test("--holdout", type=_share, metavar="SHARE", help="or hold out this share of the rows")
     add("--target", type=_column, metavar="COLUMN", help="a table's targets, by name or position")
     add("--columns", type=_listed(_column), metavar="A,B", help="the features (default: the rest)")
     add("--standardize", action=either, help="centre and scale features (default: if built in)")
@@ -122,9 +134,9 @@ def _add_problem(parser: argparse.ArgumentParser) -> None:
 def _add_method_settings(add: _Add) -> None:
     add(
         "--schedule",
-        choices=("bottou", "constant", "decreasing"),
-        help="how the steps of sgd, asgd and split-lasso fall (default: bottou, unless a step "
-        "size is given or the problem is the quadratic)",
+        choices=SCHEDULES,
+        help="how the steps fall (default: compare tunes it; study takes bottou for a step that it "
+        "chooses for SGD on data, and otherwise constant)",
     )
     add("--batch-size", type=_count, metavar="N", help="examples a step (default: 1)")
     add(
@@ -177,7 +189,7 @@ def _add_output(parser: argparse.ArgumentParser, command: str) -> _Add:
 
 def _add_study(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("method").add_argument
-    add("--method", choices=METHODS, default="sgd", metavar="NAME", help=", ".join(METHODS))
+    add("--method", type=_method, default="sgd", metavar="NAME", help=_ALL_METHODS)
     add("--step-size", type=_positive, metavar="ALPHA", help="the first step (default: chosen)")
     _add_method_settings(add)
     add = _add_run(parser, "study")
@@ -200,11 +212,16 @@ def _add_compare(parser: argparse.ArgumentParser) -> None:
         "--methods",
         type=_listed(_method_and_step),
         metavar="A,B=0.1",
-        help=f"among {', '.join(METHODS)}; each is tuned unless it is given a step size "
+        help=f"among {_ALL_METHODS}; each is tuned unless it is given a step size "
         f"(default: {','.join(COMPARED)}, as far as they apply)",
     )
     add("--tune", type=_listed(_positive), metavar="0.1,1", help="step sizes to try for each")
     add("--tuning-seeds", type=_count, default=16, metavar="N", help="runs a step (default: 16)")
+    add(
+        "--judge",
+        choices=("gap", "test-error"),
+        help="what ranks the tuned methods; tuning never sees the test rows (default: gap)",
+    )
     add("--baseline", type=str.lower, metavar="NAME", help="test against it (default: all pairs)")
     _add_method_settings(add)
     _add_run(parser, "compare")

@@ -30,6 +30,7 @@ LOSSES: dict[str, type[Linear]] = {
     "perceptron": learners.Perceptron,
 }
 READING = ("target", "columns", "drop_missing", "header", "decimal", "separator", "skip_rows")
+TEST_ERROR = "test error"
 _MOST_CLASSES = 10
 _UNEVEN_SCALES = 100
 CONSTANTS = {
@@ -88,6 +89,10 @@ class Task:
             return None
         return found if found.is_certified else None
 
+    @property
+    def test_metrics(self) -> list[dict[str, object]]:
+        return [] if self.test is None else [{TEST_ERROR: self.test.error}]
+
     def constants(self) -> dict[str, float | None]:
         known = constants(self.problem).overridden(self.stated)
         return {name: getattr(known, name) for name in CONSTANTS}
@@ -134,19 +139,22 @@ class Task:
             found.append({"name": name, **means})
         return found
 
-    def test_table(self, source: str, results: list[dict[str, Any]]) -> Table:
+    def test_table(self, source: str | None, results: list[dict[str, Any]]) -> Table:
         assert self.test is not None
         error = "mean squared error" if self.test.classes is None else "share misclassified"
         rows = [
             [
-                None if key in ("low", "high") and np.isinf(cell) else cell
+                None if key in ("low", "high") and np.isinf(each["high"]) else cell
                 for key, cell in each.items()
             ]
             for each in results
         ]
         columns = ["", error, "95% low", "95% high", "mean loss"]
         note = "The interval covers the choice of seeds, not the choice of test examples."
-        return Table(columns, rows, f"On the test file {source}", [note])
+        held_out = f"{self.test.num_examples:,} held-out rows"
+        return Table(
+            columns, rows, f"On the {f'test file {source}' if source else held_out}", [note]
+        )
 
 
 @jax.jit
@@ -158,7 +166,11 @@ def data_task(options: argparse.Namespace) -> Task:
     standardize = options.file in NAMES if options.standardize is None else options.standardize
     reading = {name: vars(options)[name] for name in READING}
     with warnings.catch_warnings(record=True, action="always", category=UserWarning) as doubts:
-        data = load_data(options.file, standardize=standardize, **reading)
+        data, held_out = load_data(options.file, standardize=standardize, **reading), None
+        if options.holdout is not None:
+            # A branch of the key that no seed and no tuning run takes.
+            key = jax.random.fold_in(jax.random.key(options.key), 2**32 - 2)
+            data, held_out = data.split(options.holdout, key=key)
     loss, notes = options.loss, [str(doubt.message) for doubt in doubts]
     if loss is None:
         if len(np.unique(data.targets)) == 1:
@@ -192,9 +204,13 @@ def data_task(options: argparse.Namespace) -> Task:
             reading |= {"target": None, "columns": None}
         try:
             held_out = load_data(options.test, like=data, **reading)
+            if held_out.targets is None:
+                raise ValueError(f"the target {data._preparation.target!r} is missing; add it.")
             test = problem.with_data(held_out.features, held_out.targets)
         except ValueError as error:
             raise ValueError(f"in the test file, {error}") from None
+    elif held_out is not None:
+        test = problem.with_data(held_out.features, held_out.targets)
     size = f"{problem.num_examples:,} × {problem.num_features:,}"
     subject = f"{Path(options.file).name} ({size}) with the {loss} loss"
     return Task(options.file, subject, problem, notes, standardize, test)

@@ -14,11 +14,11 @@ NAME = "quadratic"
 DEFAULTS: dict[str, Any] = {"dimension": 10, "condition": 4.0, "noise": 1.0}
 GRADIENTS = 1000
 COMPARED = ("sgd", "asgd", "adam", "adagrad")
-# The others need rows or a penalty.
-METHODS = (*COMPARED, "rmsprop", "gd", "newton")
+_NEED_ROWS = ("saga", "svrg", "2sgd", "sgdqn", "split-lasso")
 _NEED_DATA = (
     *READING,
-    *("test", "standardize", "loss", "l2", "l1", "intercept", "threshold", "sampler", "epochs"),
+    *("test", "holdout", "standardize", "sampler", "epochs"),
+    *("loss", "l2", "l1", "intercept", "threshold"),
 )
 # Every coordinate starts this far from the minimiser, well above the noise.
 _DISTANCE = 10.0
@@ -35,8 +35,10 @@ def is_asked_for(options: argparse.Namespace) -> bool:
 
 
 def quadratic_task(options: argparse.Namespace, methods: list[str]) -> Task:
-    if unfit := [name for name in methods if name not in METHODS]:
-        raise ValueError(f"{unfit[0]} needs data; on the quadratic use {', '.join(METHODS)}.")
+    if unfit := [name for name in methods if name in _NEED_ROWS]:
+        raise ValueError(
+            f"{unfit[0]} needs data; on the quadratic use sgd, asgd, gd, newton or one of optax's."
+        )
     size, condition, noise = (
         default if vars(options)[flag] is None else vars(options)[flag]
         for flag, default in DEFAULTS.items()

@@ -89,7 +89,8 @@ def checked_start(x0: PyTree) -> Sealed:
     for leaf in jax.tree.leaves(x0):
         if eqx.is_inexact_array(leaf) and not is_traced(leaf) and not np.isfinite(leaf).all():
             raise ValueError("x0 has NaN or infinite entries; start from finite numbers.")
-    return Sealed(x0)
+    # JAX remembers by identity how it rounded a NumPy array, also under the other x64 flag.
+    return Sealed(trees.snapshot(x0))
 
 
 @Programs
@@ -128,6 +129,13 @@ def init(
 
     `x0` is a start, None for zeros where the problem knows its shape, or a function
     `key -> start` for a fresh one in every run.
+
+    Returns:
+        A `State`.
+
+    Examples:
+        >>> print(sj.init(problem, sj.SGD(0.01), key=key).step)
+        0
     """
     method = checked_method(problem, method)
     require_rows_in_range(method.sampler, problem.num_examples)
@@ -135,7 +143,16 @@ def init(
 
 
 def step(problem: Problem, method: MethodLike, state: State) -> State:
-    """The state one step later. Pure: the rows drawn depend on the run's key and the step."""
+    """The state one step later. Pure: the rows drawn depend on the run's key and the step.
+
+    Returns:
+        The next `State`.
+
+    Examples:
+        >>> state = sj.init(problem, sj.SGD(0.01), key=key)
+        >>> print(sj.step(problem, sj.SGD(0.01), state).step)
+        1
+    """
     return _step(problem, checked_method(problem, method), state)
 
 
@@ -190,12 +207,24 @@ def run(
     """One path: `init`, then `step` repeatedly. Pure, so it works under `jit`, `vmap` and `grad`.
 
     Args:
+        method: one of this library's, your own `Method`, or an optax optimiser.
+        x0: the start: a pytree, None for zeros, or a function `key -> start`.
+        key: a JAX key, which fixes every row drawn.
+        steps: how many to take. Memory does not grow with them, except under `grad`.
         at: the steps to record; by default 0 and about 50 log-spaced ones, the last included.
             Under an epoch order, those after the first epoch are epoch ends.
         metrics: names among "objective", "gap", "grad_norm_sq", "distance_sq",
             "mean_grad_norm_sq", "tail_gap", "risk" and "error", and your own functions of x or
-            `StateMetric`s, alone or as `{name: function}`. By default, those
-            of the first four that the problem has.
+            `StateMetric`s. A dict names them, as in `{"train": "error", "test": test.error}`.
+            By default, those of the first four that the problem has.
+
+    Returns:
+        A `Result`.
+
+    Examples:
+        >>> result = sj.run(problem, sj.SGD(0.01), key=key, steps=100, at=[0, 100], metrics="gap")
+        >>> result["gap"].shape, result.x.shape
+        ((2,), (30,))
     """
     method = checked_method(problem, method)
     steps, at = checked_steps(steps, at, epoch_length(problem, method))
@@ -203,5 +232,5 @@ def run(
     chosen = resolve_metrics(problem, example_start(x0), metrics)
     state, values = _run(problem, method, chosen, state, at.astype(np.int32), steps)
     for name in chosen.probed:
-        values[name] = from_probes(jnp, name, values[name], at, state.key_bits)
+        values[name] = from_probes(jnp, chosen.kind(name), values[name], at, state.key_bits)
     return Result(state, values, tuple(at.tolist()))

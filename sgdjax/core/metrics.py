@@ -12,7 +12,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from ..base import hashing, trees
-from ..base.precision import is_traced
+from ..base.precision import is_traced, usual_promotion
 from ..base.settings import count
 from ..base.trees import PyTree, Sealed
 from ..problems.base import Problem, assembled
@@ -27,6 +27,12 @@ BUILT_IN = (*POINTWISE, *PROBED)
 _NEED_OPTIMUM = ("gap", "distance_sq", TAIL_GAP)
 # Programs older than "tail_gap" may have given that name to a function of their own.
 _RESERVED = (*POINTWISE, RUNNING_GRADIENT)
+# The user's names for built-in metrics, each with the metric that it stands for.
+Renamed = tuple[tuple[str, str], ...]
+
+
+def kind_of(name: str, renamed: Renamed) -> str:
+    return dict(renamed).get(name, name)
 
 
 def recorded_steps(steps: int, at: Any, epoch: float | None = None) -> np.ndarray:
@@ -125,10 +131,11 @@ class StateMetric(eqx.Module):
     Args:
         function: from a `State` to a number or an array.
 
-    Example:
-        >>> weighted = StateMetric(lambda state: state.step * problem.value(state.x))
-        >>> run(problem, SGD(0.1), key=key, steps=10, metrics={"weighted": weighted})["weighted"][0]
-        Array(0., dtype=float32)
+    Examples:
+        >>> weighted = sj.StateMetric(lambda state: state.step * problem.value(state.x))
+        >>> result = sj.run(problem, sj.SGD(0.1), key=key, steps=10, metrics={"own": weighted})
+        >>> print(result["own"][0])
+        0.0
     """
 
     function: Callable[[State], ArrayLike]
@@ -150,19 +157,23 @@ class Metrics(eqx.Module):
     names: tuple[str, ...] = eqx.field(static=True)
     functions: Sealed
     minimiser: PyTree | None
+    renamed: Renamed = eqx.field(static=True, default=())
 
     def only(self, names: Any) -> "Metrics":
-        return Metrics(tuple(names), self.functions, self.minimiser)
+        return Metrics(tuple(names), self.functions, self.minimiser, self.renamed)
+
+    def kind(self, name: str) -> str:
+        return kind_of(name, self.renamed)
 
     @property
     def built_in(self) -> tuple[str, ...]:
         own = self.functions.open()
-        return tuple(name for name in self.names if name in BUILT_IN and name not in own)
+        return tuple(name for name in self.names if self.kind(name) in BUILT_IN and name not in own)
 
     @property
     def probed(self) -> tuple[str, ...]:
         """The names that are measured at the probes, and not at the recorded steps."""
-        return tuple(name for name in self.built_in if name in PROBED)
+        return tuple(name for name in self.built_in if self.kind(name) in PROBED)
 
     @property
     def pointwise(self) -> tuple[str, ...]:
@@ -187,7 +198,9 @@ class Metrics(eqx.Module):
 
         def measure(name: str) -> Any:
             if name in own:
-                return own[name](assembled(parameters, context))
+                with usual_promotion():
+                    return own[name](assembled(parameters, context))
+            name = self.kind(name)
             if name in ("gap", TAIL_GAP):
                 return problem.excess(parameters, trees.cast_like(self.minimiser, parameters))
             if name == "distance_sq":
@@ -201,36 +214,44 @@ class Metrics(eqx.Module):
         return {name: jnp.asarray(measure(name)) for name in self.names}
 
 
-def _requested(problem: Problem, metrics: Any) -> dict[str, Callable[..., Any] | None]:
+def _requested(problem: Problem, metrics: Any) -> dict[str, Callable[..., Any] | str]:
+    """For each name, the user's function or the name of a built-in metric."""
     if isinstance(metrics, str | Mapping) or callable(metrics):
         metrics = [metrics]
     known = (*BUILT_IN, *problem.metric_names)
-    found: dict[str, Callable[..., Any] | None] = {}
+    found: dict[str, Callable[..., Any] | str] = {}
     for entry in metrics:
-        if isinstance(entry, str) and entry in known:
-            found[entry] = None
-            continue
         inner = entry.function if isinstance(entry, StateMetric) else entry
-        named = entry if isinstance(entry, Mapping) else {getattr(inner, "__name__", ""): entry}
-        for name, function in named.items():
-            if not callable(function):
+        own_name = entry if isinstance(entry, str) else getattr(inner, "__name__", "")
+        for name, metric in (entry if isinstance(entry, Mapping) else {own_name: entry}).items():
+            is_known = isinstance(metric, str) and metric in known
+            if not (is_known or callable(metric)):
                 raise ValueError(
-                    f"metrics has {function!r}; use one of {', '.join(known)}, or your own "
+                    f"metrics has {metric!r}; use one of {', '.join(known)}, or your own "
                     "function of x as {'name': function}."
                 )
-            if not isinstance(name, str) or not name or name in _RESERVED or name in found:
+            is_taken = name in (known if is_known else _RESERVED) and name != metric
+            is_taken |= name in found and not (is_known and found[name] == metric)
+            if not isinstance(name, str) or not name or is_taken:
                 raise ValueError(
                     f"metrics has a function named {name!r}, which is empty or taken; "
                     "name it as {'name': function}."
                 )
-            found[name] = function
+            found[name] = metric
     return found
 
 
 def own_names(problem: Problem, metrics: Any) -> tuple[str, ...]:
     """The names among `metrics` that are the user's own functions."""
     found = {} if metrics is None else _requested(problem, metrics)
-    return tuple(name for name, function in found.items() if function is not None)
+    return tuple(name for name, metric in found.items() if callable(metric))
+
+
+def renamed_in(problem: Problem, metrics: Any) -> Renamed:
+    found = {} if metrics is None else _requested(problem, metrics)
+    return tuple(
+        (name, kind) for name, kind in found.items() if isinstance(kind, str) and kind != name
+    )
 
 
 def resolve_metrics(problem: Problem, x0: PyTree | None, metrics: Any) -> Metrics:
@@ -239,17 +260,15 @@ def resolve_metrics(problem: Problem, x0: PyTree | None, metrics: Any) -> Metric
     requested = _requested(problem, problem.default_metrics if is_default else metrics)
     if is_default and not problem.has_exact_value:
         requested.pop("gap", None)
-    minimiser = None
-    if any(name in _NEED_OPTIMUM and own is None for name, own in requested.items()):
+    kinds, minimiser = {kind for kind in requested.values() if isinstance(kind, str)}, None
+    if kinds & set(_NEED_OPTIMUM):
         try:
-            if not problem.has_exact_value and any(
-                requested.get(name, 1) is None for name in ("gap", TAIL_GAP)
-            ):
+            if not problem.has_exact_value and kinds & {"gap", TAIL_GAP}:
                 problem.optimum(x0)  # says why there is no f* to subtract
             minimiser = problem.minimiser_for(x0)
         except NoOptimum as error:
             if not is_default:
                 raise NoOptimum(f"metrics asks for a distance from the optimum: {error}") from None
-            requested = {name: None for name in requested if name not in _NEED_OPTIMUM}
-    functions = {name: function for name, function in requested.items() if function is not None}
-    return Metrics(tuple(requested), Sealed(functions), minimiser)
+            requested = {name: name for name in requested if name not in _NEED_OPTIMUM}
+    functions = {name: metric for name, metric in requested.items() if callable(metric)}
+    return Metrics(tuple(requested), Sealed(functions), minimiser, renamed_in(problem, requested))

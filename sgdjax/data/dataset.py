@@ -1,19 +1,19 @@
 """What the readers share: the options for a table, the result, and the rule for missing values."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import reduce
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
+import jax
 import numpy as np
 
 from ..base.errors import named
+from .holdout import held_out_rows
+from .scaling import Scaling, standardized
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_matrix
-
-# The most entries that standardising or one-hot encoding may fill in: 4 GB of float64.
-MAX_ENTRIES = 500_000_000
 
 
 class Given(NamedTuple):
@@ -36,12 +36,6 @@ class Column(NamedTuple):
         return [f"{self.name}={category}" for category in self.categories] or [self.name]
 
 
-class Scaling(NamedTuple):
-    mean: np.ndarray
-    remainder: np.ndarray  # What float64 loses of the mean of a column far from zero.
-    deviation: np.ndarray
-
-
 class Preparation(NamedTuple):
     """How a source became features, which `like=` repeats on another source."""
 
@@ -60,7 +54,8 @@ class Dataset:
     Attributes:
         features: One float64 row an example. A SciPy CSR matrix from a LIBSVM file, else a
             NumPy array.
-        targets: A NumPy array with one number or string label an example.
+        targets: A NumPy array with one number or string label an example. None if the file,
+            read with `like=`, has no targets.
         feature_names: A sequence with one name a column of `features`.
     """
 
@@ -74,6 +69,38 @@ class Dataset:
         stored = f", {self.features.nnz:,} non-zeros" if hasattr(self.features, "nnz") else ""
         scaled = ", standardized" if self._preparation.scaling else ""
         return f"Dataset({rows:,} rows, {width:,} features{stored}{scaled})"
+
+    def _scaled(self, scaling: Scaling | None) -> "Dataset":
+        features, scaling = standardized(self.features, self.feature_names, scaling)
+        preparation = self._preparation._replace(scaling=scaling)
+        return replace(self, features=features, _preparation=preparation)
+
+    def split(self, holdout: float, *, key: jax.Array) -> tuple["Dataset", "Dataset"]:
+        """A training part and a held-out one, each with the same mix of classes or target sizes.
+
+        Standardized data is scaled anew from the training part alone, so that nothing leaks.
+
+        Args:
+            holdout: the share of the rows to hold out. Every class keeps a row for training.
+
+        Examples:
+            >>> train, test = sj.load_data("iris", standardize=True).split(0.2, key=key)
+            >>> test
+            Dataset(30 rows, 4 features, standardized)
+        """
+        is_held = held_out_rows(self.targets, holdout, key)
+        train, test = (
+            replace(self, features=self.features[rows], targets=self.targets[rows])
+            for rows in (~is_held, is_held)
+        )
+        if (before := self._preparation.scaling) is None:
+            return train, test
+        features, scaling = standardized(train.features, self.feature_names, None)
+        whole = self._preparation._replace(scaling=before.then(scaling))
+        return (
+            replace(train, features=features, _preparation=whole),
+            replace(test._scaled(scaling), _preparation=whole),
+        )
 
 
 class NumberedNames(Sequence[str]):

@@ -4,6 +4,7 @@ import re
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -11,7 +12,8 @@ import pandas as pd
 from ..base.errors import named
 from .cells import looks_numeric, name_key
 from .columns import Expected, Values, read_column
-from .dataset import MAX_ENTRIES, Column, Dataset, Preparation, complete_rows
+from .dataset import Column, Dataset, Preparation, complete_rows
+from .scaling import MAX_ENTRIES
 from .table import RawTable
 
 # Above this many categories, a column that differs in most rows is taken for an identifier.
@@ -34,24 +36,27 @@ def encode(
     if like is not None:
         kinds = [column.categories or "numbers" for column in like._preparation.columns]
     values = [read_column(table, at, kind) for at, kind in zip(positions, kinds, strict=True)]
-    labels = _read_target(table, target_at, like)
-
-    gaps = zip([*positions, target_at], map(pd.isna, [*values, labels]), strict=True)
-    rows = complete_rows(
-        {table.names[at]: gap for at, gap in gaps}, drop_missing, table.origin, table.place
-    )
-    values, labels = [column[rows] for column in values], labels[rows]
+    read = dict(zip(positions, values, strict=True))
+    if target_at is not None:
+        read[target_at] = _read_target(table, target_at, like)
+    gaps = {table.names[at]: pd.isna(column) for at, column in read.items()}
+    rows = complete_rows(gaps, drop_missing, table.origin, table.place)
+    values = [column[rows] for column in values]
 
     if like is None:
+        assert target_at is not None
         described = tuple(map(_describe, [table.names[at] for at in positions], values))
         preparation = Preparation("table", 1, described, table.names[target_at], tuple(table.names))
         for at, column in zip(positions, described, strict=True):
-            _question(column, len(labels), table.origin, table.columns[at].dtype == "category")
+            _question(column, len(values[0]), table.origin, table.columns[at].dtype == "category")
     else:
         preparation = like._preparation
     names = tuple(name for column in preparation.columns for name in column.features)
     features = _assemble(preparation.columns, values, len(names), table.origin)
-    targets = np.array(labels, dtype=np.float64 if isinstance(labels, np.ndarray) else str)
+    targets: Any = None
+    if target_at is not None:
+        labels = read[target_at][rows]
+        targets = np.array(labels, dtype=np.float64 if isinstance(labels, np.ndarray) else str)
     return Dataset(features, targets, names, preparation)
 
 
@@ -60,8 +65,8 @@ def _select(
     target: str | int | None,
     columns: Sequence[str | int] | None,
     like: Dataset | None,
-) -> tuple[int, list[int]]:
-    """The positions of the target and of the feature columns."""
+) -> tuple[int | None, list[int]]:
+    """The positions of the target, if there is one, and of the feature columns."""
     by_key = defaultdict(list)
     for position, name in enumerate(table.names):
         by_key[name_key(name)].append(position)
@@ -82,11 +87,15 @@ def _select(
             )
         return found[0]
 
+    target_at: int | None = None
     if target is not None:
         target_at = find(target, named("target", repr(target)))
     elif like is not None:
         name = str(like._preparation.target)
-        target_at = find(name, f"{named('like')} has the target {name!r}")
+        if by_key[name_key(name)]:
+            target_at = find(name, f"{named('like')} has the target {name!r}")
+            # A file to predict on often has the column, and leaves it empty.
+            target_at = None if table.columns[target_at].isna().all() else target_at
     else:
         raise ValueError(
             f"{table.origin} is a table, so it needs {named('target')}: a position such as -1 for "
@@ -103,12 +112,13 @@ def _select(
 
     if not positions:
         raise ValueError(f"{table.origin} has no column besides the target; add a feature.")
-    if target_at in positions:
+    if target_at is not None and target_at in positions:
         raise ValueError(
             f"the target {table.names[target_at]!r} is also a feature; take it out of "
             f"{named('columns')}, or choose another {named('target')}."
         )
-    [(name, times)] = Counter(table.names[at] for at in [*positions, target_at]).most_common(1)
+    used = [table.names[at] for at in [*positions, target_at] if at is not None]
+    [(name, times)] = Counter(used).most_common(1)
     if times > 1:
         raise ValueError(
             f"{table.origin}: the column {name!r} occurs {times} times; give each column its own "

@@ -18,7 +18,6 @@ from .dataset import Dataset, Given
 from .files import OPENERS, first_lines, origin_of
 from .libsvm import LABEL_AND_PAIR, read_libsvm
 from .npz import read_npz
-from .scaling import standardized
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -56,6 +55,7 @@ def load_data(
         columns: The columns or arrays that become features; by default all but the target.
             A column of text becomes one 0/1 feature for each category.
         like: Training data whose columns, encoding, target and scaling this source is to get.
+            A table or archive may then lack the targets, as one to predict on does.
         standardize: Give every feature mean 0 and population standard deviation 1. A constant
             feature becomes 0.
         drop_missing: Drop the rows with a missing target or feature instead of refusing them.
@@ -64,12 +64,15 @@ def load_data(
         separator: The character between a table's cells; " " is any run of spaces and tabs.
         skip_rows: The number of lines above a table and its header, blank ones included.
 
+    Returns:
+        A `Dataset`.
+
     Raises:
         FileNotFoundError: `source` is neither a file nor a built-in name.
         ValueError: The data or an option is unusable. The message says where and why.
 
-    Example:
-        >>> load_data("iris", standardize=True)
+    Examples:
+        >>> sj.load_data("iris", standardize=True)
         Dataset(150 rows, 4 features, standardized)
     """
     columns = list(columns) if np.iterable(columns) and not isinstance(columns, str) else columns
@@ -104,7 +107,7 @@ def load_data(
                 f"every target is a different text, such as {str(labels[0])[:40]!r}; choose "
                 f"another {named('target')}, or split the cells with {named('separator')}."
             )
-        return standardized(dataset, None) if standardize else dataset
+        return dataset._scaled(None) if standardize else dataset
     if dataset.features.shape[1] != like.features.shape[1]:
         raise ValueError(
             f"{origin_of(source)} has {dataset.features.shape[1]:,} features where "
@@ -112,7 +115,7 @@ def load_data(
             "save the same columns."
         )
     dataset = replace(dataset, feature_names=like.feature_names)
-    return standardized(dataset, scaling) if scaling else dataset
+    return dataset._scaled(scaling) if scaling else dataset
 
 
 def _is_column(value: object) -> bool:

@@ -4,6 +4,7 @@ import zipfile
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -26,8 +27,10 @@ def read_npz(
     try:
         with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
             target_key, feature_keys = _select(archive.files, target, columns, like, origin)
-            targets = _read(archive, target_key, "biufUS", origin)
             blocks = {key: _read(archive, key, "biuf", origin) for key in feature_keys}
+            targets: np.ndarray = np.zeros(blocks[feature_keys[0]].shape[:1])
+            if target_key is not None:
+                targets = _read(archive, target_key, "biufUS", origin)
     except (OSError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise ValueError(
             f"{origin} is damaged or is not a .npz archive ({error}); write it with numpy.savez."
@@ -51,14 +54,15 @@ def read_npz(
     not_finite = np.flatnonzero(~np.isfinite(features).all(axis=0)).tolist()
     suspects: dict[str, np.ndarray] = {names[at]: features[:, at] for at in not_finite}
     if targets.dtype.kind == "f":
-        suspects[target_key] = targets
+        suspects[str(target_key)] = targets
     for name, values in suspects.items():
         if (infinite := np.flatnonzero(np.isinf(values))).size:
             raise ValueError(f"{origin}, row {infinite[0]}: {name!r} is infinite; correct it.")
     gaps = {name: np.isnan(values) for name, values in suspects.items()}
     kept = complete_rows(gaps, drop_missing, origin, "row {}".format)
     preparation = Preparation(columns=tuple(map(Column, feature_keys)), target=target_key)
-    return Dataset(np.ascontiguousarray(features[kept]), targets[kept], names, preparation)
+    labels: Any = None if target_key is None else targets[kept]
+    return Dataset(np.ascontiguousarray(features[kept]), labels, names, preparation)
 
 
 def _select(
@@ -67,13 +71,17 @@ def _select(
     columns: Sequence[str | int] | None,
     like: Dataset | None,
     origin: str,
-) -> tuple[str, list[str]]:
+) -> tuple[str | None, list[str]]:
     """The names of the target array and of the feature arrays."""
     if like is not None and like._preparation.target in keys:
         target = like._preparation.target if target is None else target
         columns = columns or [column.name for column in like._preparation.columns]
     if target is None:
         target = next((key for key in keys if key.lower() in TARGET_KEYS), None)
+    if like is not None and target is None:
+        known = [column.name for column in like._preparation.columns]
+        if len(keys) == 1 or set(keys) == set(known):
+            return None, keys if len(keys) == 1 else known
     if target is None and keys == ["arr_0", "arr_1"]:  # numpy.savez(path, features, targets)
         target = "arr_1"
     others = [key for key in keys if key != target]

@@ -2,25 +2,34 @@
 
 import warnings
 from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..base.errors import named
-from .dataset import MAX_ENTRIES, Dataset, Scaling
 
+# The most entries that standardising or one-hot encoding may fill in: 4 GB of float64.
+MAX_ENTRIES = 500_000_000
 # Values this many units in the last place apart may differ by rounding alone, as 0.1 + 0.2 and 0.3.
 _ROUNDING = 8
 
 
-def standardized(dataset: Dataset, scaling: Scaling | None) -> Dataset:
-    """Apply `scaling`, or the data's own. Dense features are overwritten."""
-    given = dataset.features
+class Scaling(NamedTuple):
+    mean: np.ndarray
+    remainder: np.ndarray  # What float64 loses of the mean of a column far from zero.
+    deviation: np.ndarray
+
+    def then(self, later: "Scaling") -> "Scaling":
+        shift = self.remainder + self.deviation * (later.mean + later.remainder)
+        return Scaling(self.mean, shift, self.deviation * later.deviation)
+
+
+def standardized(given: Any, names: Sequence[str], scaling: Scaling | None) -> tuple[Any, Scaling]:
+    """The features under `scaling`, or under their own. Dense ones are overwritten."""
     features = given if isinstance(given, np.ndarray) else given.toarray()
     try:
         with np.errstate(over="raise", divide="raise"):
-            scaling = scaling or _measure(features, dataset.feature_names)
+            scaling = scaling or _measure(features, names)
             features -= scaling.mean
             features -= scaling.remainder
             features /= scaling.deviation
@@ -29,9 +38,7 @@ def standardized(dataset: Dataset, scaling: Scaling | None) -> Dataset:
             f"{named('standardize', True)} overflows float64; rescale the features with values "
             "near 1e308 or 1e-323, or remove such values if they stand for missing ones."
         ) from None
-    preparation = dataset._preparation._replace(scaling=scaling)
-    features = features if features is given else _as_csr(features)
-    return replace(dataset, features=features, _preparation=preparation)
+    return features if features is given else _as_csr(features), scaling
 
 
 def _measure(features: np.ndarray, names: Sequence[str]) -> Scaling:
@@ -43,7 +50,7 @@ def _measure(features: np.ndarray, names: Sequence[str]) -> Scaling:
             f"{[names[at] for at in blurred[:8]]} vary at most in the last digit that float64 "
             "keeps. Unless they hold whole numbers, that is taken for rounding and they become 0; "
             "if the differences are real, subtract an offset before loading.",
-            stacklevel=4,
+            stacklevel=5,
         )
     for at in blurred:
         if (features[:, at] % 1).any():

@@ -73,14 +73,22 @@ def from_file(path: Path, asked: Collection[str], given: Given, like: Dataset | 
             warnings.warn(f"{origin}: {told}; name it, or use {named('columns')}.", stacklevel=3)
     names = [names[at] or f"x{position}" for position, at in enumerate(kept)]
     if like is not None and layout.header is None:
-        if len(names) != len(like._preparation.header):
+        expected = _names_like(like, len(names))
+        if len(names) != len(expected):
             raise ValueError(
                 f"{origin} has no header and {len(names)} columns, where the training table has "
-                f"{len(like._preparation.header)}; give both files the same columns, or a header."
+                f"{len(expected)}; give both files the same columns, or a header."
             )
-        names = list(like._preparation.header)
+        names = expected
     columns = [frame[at] for at in kept]
     return RawTable(names, columns, decimal, origin, lambda row: f"line {lines[row]}")
+
+
+def _names_like(like: Dataset, width: int) -> list[str]:
+    """Those of a table without a header. Only beside another such table may it lack the target."""
+    known = like._preparation
+    is_short = known.header == tuple(f"x{at}" for at in range(width + 1))
+    return [name for name in known.header if not (is_short and name == known.target)]
 
 
 def _text_columns(layout: Layout, like: Dataset | None) -> dict[int, type]:
@@ -90,7 +98,7 @@ def _text_columns(layout: Layout, like: Dataset | None) -> dict[int, type]:
     known = like._preparation
     keys = {name_key(column.name) for column in known.columns if column.categories}
     keys |= {name_key(str(known.target))} if like.targets.dtype.kind == "U" else set()
-    names = layout.header or known.header
+    names = layout.header or _names_like(like, layout.usual_width)
     return {at: str for at, name in enumerate(names) if name_key(name) in keys}
 
 

@@ -113,7 +113,7 @@ def _measure(engine: Engine, metrics: Metrics, piece: Piece, step: int) -> dict[
     }
     is_linear = has_compiled_loss(problem) or linear_model(problem) is not None
     on_the_host = BUILT_IN if is_linear else ("gap", TAIL_GAP)
-    precise = [name for name in metrics.built_in if name in on_the_host]
+    precise = [name for name in metrics.built_in if metrics.kind(name) in on_the_host]
     others = [name for name in metrics.names if name not in (*precise, *found)]
     if others:
         arguments = (engine.problem, metrics.only(others), *piece)
@@ -121,7 +121,8 @@ def _measure(engine: Engine, metrics: Metrics, piece: Piece, step: int) -> dict[
     if precise and is_linear:
         with np.errstate(all="ignore"):
             device = engine.job.processes.own_devices.devices.flat[0]
-            found |= _measure_linear(problem, piece[0], precise, device)
+            kinds = _measure_linear(problem, piece[0], [*map(metrics.kind, precise)], device)
+        found |= {name: kinds[metrics.kind(name)] for name in precise}
     elif precise:
         with float64_on_host():
             arguments = in_float64((problem, metrics.only(precise), *piece))

@@ -4,21 +4,23 @@ from typing import Any
 
 import numpy as np
 
-from ..core.metrics import BUILT_IN, Metrics, from_probes
+from ..core.metrics import BUILT_IN, Metrics, Renamed, from_probes, kind_of
 
 
 def with_divergence(
-    xp: Any, values: dict[str, Any], finite: Any, at: np.ndarray, steps: int
+    xp: Any, values: dict[str, Any], finite: Any, at: np.ndarray, steps: int, renamed: Renamed
 ) -> Any:
     """Mark diverged seeds. `finite` has a column for each recorded step, then one for the end."""
     lost = ~finite[:, :-1]
-    for name in {"objective", "gap"} & set(values):
-        lost = lost | xp.isinf(values[name]) | xp.isnan(values[name])
+    for name, value in values.items():
+        if kind_of(name, renamed) in ("objective", "gap"):
+            lost = lost | xp.isinf(value) | xp.isnan(value)
     lost = xp.cumsum(xp.concatenate([lost, ~finite[:, -1:]], axis=1), axis=1) > 0
     diverged_at = xp.where(lost[:, -1], xp.asarray([*at, steps])[xp.argmax(lost, axis=1)], -1)
     for name, value in values.items():
         is_lost = lost[:, :-1].reshape(*value.shape[:2], *[1] * (value.ndim - 2))
-        values[name] = xp.where(is_lost | (xp.isnan(value) & (name in BUILT_IN)), xp.inf, value)
+        is_lost = is_lost | (xp.isnan(value) & (kind_of(name, renamed) in BUILT_IN))
+        values[name] = xp.where(is_lost, xp.inf, value)
     return values, diverged_at
 
 
@@ -54,8 +56,8 @@ class Records:
             value = self.values.pop(name) if self.is_closed else self.values[name]
             value = value[:, : self.filled]
             if name in metrics.probed:
-                value = from_probes(np, name, value, at, key_bits)
+                value = from_probes(np, metrics.kind(name), value, at, key_bits)
             values[name] = np.ascontiguousarray(value[:, kept])
         finite = np.column_stack([self.finite[:, : self.filled][:, kept], finite_now])
-        values, diverged_at = with_divergence(np, values, finite, at[kept], step)
+        values, diverged_at = with_divergence(np, values, finite, at[kept], step, metrics.renamed)
         return values, diverged_at, at[kept]

@@ -94,8 +94,6 @@ def pick_kernel(problem: Problem, method: Method, mesh: Mesh, *, insist: bool) -
         from .gpu import gpu_kernel
 
         _require_plain_sgd(problem, method)
-        if isinstance(method.sampler, Importance):
-            raise NoKernel("the GPU kernel does not weight rows")
         return gpu_kernel(problem, method, mesh, insist=insist)
     if platform != "cpu" and not insist:
         raise NoKernel("no kernel is known to work on this accelerator")

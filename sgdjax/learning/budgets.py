@@ -149,6 +149,15 @@ def tradeoff(
             training problem; that is called once for each size. By default GD, 2GD, SGD, 2SGD
             and ASGD, with gains from the constants of the problem, found outside the budget.
         unit: "gradients" of single examples, or "seconds" of one compiled run on this machine.
+
+    Returns:
+        A `Tradeoff`.
+
+    Examples:
+        >>> population = sj.learning.GaussianLeastSquares([1.0, 2.0])
+        >>> methods = {"GD": sj.GD(0.3), "SGD": sj.SGD(0.05)}
+        >>> sj.learning.tradeoff(population, methods, key=key, examples=[50], budgets=[100]).best
+        [('SGD', 50)]
     """
     require_host("tradeoff")
     source, budgets = checked_source("source", source), listed("budgets", budgets)

@@ -159,14 +159,26 @@ def cost_to_reach(
     its metric is that low, though a noisy method may rise above it again. Seconds come from
     replaying one run alone, already compiled and with no checks on the way.
 
+    Each check costs a pass over the data, and the seconds include about 0.1 ms for each call into
+    compiled code. Gradients leave out the matrix work of second-order methods; seconds do not.
+
     Args:
         steps: give up after this many; the result says who had not got there.
         metric: "gap" for an optimisation accuracy, `test.risk` for a test risk, or any other
             one of `run`'s metrics.
         at: the steps at which to check. By default they lie 5% apart.
 
+    Returns:
+        A `Cost`.
+
     Raises:
         ValueError: if a tolerance is known to be out of any method's reach.
+
+    Examples:
+        >>> options = {"key": key, "steps": 9, "tolerances": [0.1]}
+        >>> cost = sj.learning.cost_to_reach(problem, sj.Newton(), **options)
+        >>> print(cost.mean("steps"))
+        [2.]
     """
     require_host("cost_to_reach")
     method = checked_method(problem, method)

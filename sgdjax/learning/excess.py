@@ -115,8 +115,18 @@ def decomposition(
         x0: the start, or `{label: start}` with the labels of `source`.
         steps: give up on a tolerance after this many; the result says who had not got there.
 
+    Returns:
+        A `Decomposition`.
+
     Raises:
         NoOptimum: if a training set has no optimum that can be certified.
+
+    Examples:
+        >>> population = sj.learning.GaussianLeastSquares([1.0, 2.0])
+        >>> options = {"key": key, "steps": 100, "examples": [50], "tolerances": [0.1, 0.01]}
+        >>> split = sj.learning.decomposition(population, sj.GD(0.3), **options)
+        >>> split.mean("estimation").shape
+        (1, 1, 2)
     """
     require_host("decomposition")
     families, steps = _families(source), count("steps", steps, 0)

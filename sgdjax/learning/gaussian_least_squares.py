@@ -80,6 +80,11 @@ class GaussianLeastSquares(Gaussian):
         noise: the standard deviation of the noise.
         width: the learner sees only this many leading features, which makes a smaller family.
         l2: the ridge penalty of its training sets.
+
+    Examples:
+        >>> population = sj.learning.GaussianLeastSquares([1.0, 2.0])
+        >>> print(population.excess_risk(jnp.zeros(2)))
+        2.5
     """
 
     noise: Any

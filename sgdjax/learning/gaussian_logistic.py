@@ -55,6 +55,10 @@ class GaussianLogistic(Gaussian):
         covariance: a matrix, or a vector of variances; the identity by default.
         width: the learner sees only this many leading features, which makes a smaller family.
         l2: the ridge penalty of its training sets. Small sets are separable, and need one.
+
+    Examples:
+        >>> sj.learning.GaussianLogistic([1.0, 2.0]).sample(100, key=key).num_examples
+        100
     """
 
     curvature: Any

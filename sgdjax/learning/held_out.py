@@ -14,7 +14,7 @@ from ..problems.finite_sum import FiniteSum
 from ..problems.linear import Linear
 from ..problems.rows import DenseRows, Rows, SparseRows
 from ..sampling import WithoutReplacement
-from .sources import Source
+from .sources import Source, require_no_state
 
 
 def _room(problem: Problem, chosen: jax.Array) -> int:
@@ -84,6 +84,11 @@ class HeldOut(Source):
     Args:
         train: a linear problem or a `FiniteSum`.
         test: the same problem on other examples, from `train.with_data(...)`.
+
+    Examples:
+        >>> train, test = data.split(0.2, key=key)
+        >>> learner = sj.Logistic(train.features, train.targets, l2=0.01)
+        >>> source = sj.learning.HeldOut(learner, learner.with_data(test.features, test.targets))
     """
 
     train: Problem
@@ -96,6 +101,7 @@ class HeldOut(Source):
                     f"{name} is a {type(problem).__name__}; pass a linear problem or a FiniteSum, "
                     "and make the test set with train.with_data(...)."
                 )
+            require_no_state(problem)
             outlines.append(_outline(problem))
         for what, own in outlines[0].items():
             if outlines[1][what] != own:

@@ -16,7 +16,7 @@ from ..problems.base import Problem, optimum
 from ..problems.facts import NoOptimum
 from ..problems.linear import Linear
 from ..sampling import Batch, Examples
-from .sources import Source, checked_size
+from .sources import Source, checked_size, require_no_state
 
 
 class Stream(Source, Problem):
@@ -25,6 +25,7 @@ class Stream(Source, Problem):
     context: Any
 
     def _set_template(self, template: Problem) -> None:
+        require_no_state(template)
         self.l2, self.l1, self.has_l1 = template.l2, template.l1, template.has_l1
         self.template, self.context = template, None
 
@@ -113,6 +114,12 @@ class Population(Stream):
         key: draws the sample that estimates the expected risk.
         test_examples: the size of that sample.
         bayes_risk: the least expected risk of any predictor, if you know it.
+
+    Examples:
+        >>> def draw(key, examples):
+        ...     inputs = jax.random.uniform(key, (examples, 1), minval=-1)
+        ...     return sj.LeastSquares(inputs, inputs[:, 0] ** 2, intercept=True)
+        >>> parabola = sj.learning.Population(draw, key=key, bayes_risk=0.0)
     """
 
     draw: Callable[[jax.Array, int], Problem] = eqx.field(static=True)

@@ -146,3 +146,11 @@ class Redrawn(Problem):
             f"{self!r} has no examples outside a run; record 'objective' or 'risk' as a metric, "
             "or draw one training set with sample(examples, key=...)."
         )
+
+
+def require_no_state(problem: Problem) -> None:
+    if problem.carries_state:
+        raise ValueError(
+            f"{problem!r} has batched=True, but a source of examples needs a loss for each; record "
+            "a validation metric with monte_carlo or compare instead."
+        )

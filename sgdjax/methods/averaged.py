@@ -99,12 +99,17 @@ class Averaged(Method):
     """Runs `method` unchanged and reports the mean of X^start..X^k (X^k itself before `start`).
 
     `Averaged(SGD(...))` is ASGD (Polyak and Juditsky, 1992). It stores two more copies of x.
-    The weights are uniform unless one of these is given:
+    The weights are uniform unless `power`, `decay` or `weights` is given.
 
     Args:
         power: polynomial weights, growing like (i - start + 1)^power; 1 is exactly linear.
         decay: an exponential moving average, which keeps this share of itself at each step.
         weights: any schedule i -> weight of X^i, such as the step size.
+
+    Examples:
+        >>> result = sj.run(problem, sj.Averaged(sj.SGD(0.05), start=500), key=key, steps=5000)
+        >>> print(result["gap"][-1] < 0.01)
+        True
     """
 
     method: Method

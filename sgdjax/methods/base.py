@@ -18,7 +18,21 @@ from .recursion import Recursion
 
 
 class Method(Module):
-    """Subclass it with a `sampler` (None for a full-batch method), `init` and `update`."""
+    """Subclass it with a `sampler` (None for a full-batch method), `init` and `update`.
+
+    Examples:
+        >>> class SignDescent(sj.Method):
+        ...     sampler: sj.Sampler
+        ...
+        ...     def init(self, problem, x):
+        ...         return None
+        ...
+        ...     def update(self, problem, x, memory, batch):
+        ...         return x - 0.001 * jnp.sign(problem.batch_gradient(x, batch)), memory
+        >>> result = sj.run(problem, SignDescent(sj.WithReplacement(32)), key=key, steps=1000)
+        >>> print(result["gap"][-1] < 0.05)
+        True
+    """
 
     sampler: eqx.AbstractVar[Any]
 

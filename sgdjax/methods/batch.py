@@ -20,7 +20,18 @@ _COLUMNS = 32
 
 
 class GD(Method):
-    """X ← X - α_k·∇f(X), then a proximal step for l1. A step costs one pass over the data."""
+    """X ← X - α_k·∇f(X), then a proximal step for l1. A step costs one pass over the data.
+
+    Source: Cauchy (1847).
+
+    Args:
+        step_size: a number, or a function of the step k = 0, 1, ... such as an optax schedule.
+
+    Examples:
+        >>> result = sj.run(problem, sj.GD(0.3), key=key, steps=200)
+        >>> print(result["gap"][-1] < 0.01)
+        True
+    """
 
     step_size: Setting
     sampler: ClassVar[None] = None  # type: ignore[misc]
@@ -47,6 +58,16 @@ class Newton(Method):
 
     A step costs one pass for the gradient, which is what `gradient_count` counts, and m·d² + d³
     for the Hessian. Flat directions are left alone. There is no line search.
+
+    Source: Bottou (2010).
+
+    Args:
+        step_size: a number or a schedule. Far from the optimum it may need to be below 1.
+
+    Examples:
+        >>> result = sj.run(problem, sj.Newton(), key=key, steps=10)
+        >>> print(result["gap"][-1] < 1e-8)
+        True
     """
 
     step_size: Setting

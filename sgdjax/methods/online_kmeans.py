@@ -16,6 +16,16 @@ class OnlineKMeans(Method):
 
     n_k counts the rows that centre k has won, so there is no gain to tune and a centre's first
     row replaces its start. A batch is assigned all at once.
+
+    Source: MacQueen (1967); Bottou and Bengio (1995).
+
+    Args:
+        sampler: which rows each step sees; by default one, drawn with replacement.
+
+    Examples:
+        >>> centres = sj.run(sj.KMeans(data.features, 3), sj.OnlineKMeans(), key=key, steps=1000).x
+        >>> centres.shape
+        (3, 30)
     """
 
     sampler: Sampler

@@ -30,8 +30,8 @@ def _parts(state: Any, kind: type) -> list[Any]:
     return [node for node in nodes if isinstance(node, kind)]
 
 
-def _shapes(tree: PyTree) -> PyTree:
-    return jax.tree.map(jnp.shape, tree)
+def _shapes(tree: PyTree) -> str:
+    return ", ".join(str(jnp.shape(leaf)) for leaf in jax.tree.leaves(tree))
 
 
 def _schedule_free_readout(state: Any, parameters: PyTree) -> PyTree:
@@ -78,12 +78,20 @@ class Optax(Method):
     wrapper chooses the sampler. An l1 penalty enters through its subgradient. An optimiser that
     keeps a key in its state, such as `optax.add_noise`, draws other numbers for every seed.
 
+    Source: optax's own documentation, for each optimiser.
+
     Args:
         optimiser: a transformation such as `optax.adam(1e-3)`, or a factory such as `optax.adam`
             followed by its keyword settings. A factory's floats can change without recompiling.
         readout: `(optax_state, parameters) -> x`, if the model to report is not the one being
             updated. Schedule-free optimisers get theirs automatically.
         projection: a function x -> x that ends each step, such as one of `optax.projections`.
+
+    Examples:
+        >>> adam = sj.Optax(optax.adam, learning_rate=0.01, sampler=sj.Reshuffle(32))
+        >>> result = sj.run(problem, adam, key=key, steps=500)
+        >>> print(result["gap"][-1] < 0.01)
+        True
     """
 
     optimiser: Any = eqx.field(static=True)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import jax
 
 from ..base import trees
+from ..base.precision import usual_promotion
 from ..base.trees import PyTree
 
 Projection = Callable[[PyTree], PyTree]
@@ -27,8 +28,9 @@ def describe_projection(projection: Projection | None) -> str:
 def projected(projection: Projection | None, x: PyTree) -> PyTree:
     if projection is None:
         return x
-    inside = projection(x)
-    found, wanted = (jax.tree.map(lambda leaf: leaf.shape, each) for each in (inside, x))
+    with usual_promotion():
+        inside = projection(x)
+    found, wanted = ([leaf.shape for leaf in jax.tree.leaves(each)] for each in (inside, x))
     if found != wanted:
         raise ValueError(f"projection returned shapes {found}; it must keep those of x, {wanted}.")
     return trees.cast_like(inside, x)

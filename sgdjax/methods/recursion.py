@@ -23,8 +23,8 @@ class Recursion:
         options: `momentum` and `preconditioner` as for `SGD`, or any of your own. None, False and
             0 mean absent. Whatever reads a recursion refuses the options that it does not know.
 
-    Example:
-        >>> Recursion(0.1, momentum=0.9, preconditioner=None).options
+    Examples:
+        >>> sj.Recursion(0.1, momentum=0.9, preconditioner=None).options
         {'momentum': 0.9}
     """
 

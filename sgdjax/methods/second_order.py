@@ -31,12 +31,19 @@ def _absorb(root: jax.Array, vector: jax.Array) -> jax.Array:
 class SecondOrderSGD(Method):
     """Bottou's 2SGD: X ← X - α_k·Γ_k·G, with Γ_k near the inverse Hessian. A step costs d².
 
+    Source: Bottou and LeCun (2004).
+
     Args:
         step_size: α_k; by default 1/(k + d), which is efficient in one pass.
         matrix: a fixed Γ. Without it, linear problems with one score estimate
             Γ_k = (k + d)·(damping·I + the sum of the batch Hessians so far)⁻¹, which for least
             squares and the default step is recursive least squares.
         damping: the weight of the identity in that estimate, in examples.
+
+    Examples:
+        >>> result = sj.run(problem, sj.SecondOrderSGD(), key=key, steps=5000)
+        >>> print(result["gap"][-1] < 0.01)
+        True
     """
 
     step_size: Setting | None
@@ -90,14 +97,14 @@ class SecondOrderSGD(Method):
 
         def with_ridge() -> jax.Array:
             # The ridge is not of rank one, so each step adds d times the share of one coordinate.
-            turn = problem.penalised((jnp.arange(len(x)) == batch.step % len(x)).astype(x.dtype))
+            turn = problem.penalised(jax.nn.one_hot(batch.step % len(x), len(x), dtype=x.dtype))
             return _absorb(root, turn * jnp.sqrt(len(x) * problem.l2).astype(x.dtype))
 
         return jax.lax.cond(problem.l2 > 0, with_ridge, lambda: root)
 
     def update(self, problem: Problem, x: PyTree, root: Any, batch: Batch) -> tuple[PyTree, Any]:
         gradient = problem.batch_gradient(x, batch)
-        seen = batch.step + float(sum(leaf.size for leaf in jax.tree.leaves(x)))
+        seen = batch.step.astype(float) + sum(leaf.size for leaf in jax.tree.leaves(x))
         step_size = 1 / seen if self.step_size is None else at_step(self.step_size, batch.step)
         if self.matrix is not None:
             return trees.add_scaled(x, -step_size, apply_matrix(self.matrix, gradient)), None
@@ -122,6 +129,11 @@ class SGDQN(Method):
     Args:
         step_size: the first gain, a number: the gains carry their own decay.
         skip: by default 16 times the width over the mean number of stored entries in a row.
+
+    Examples:
+        >>> result = sj.run(problem, sj.SGDQN(0.1), key=key, steps=5000)
+        >>> print(result["gap"][-1] < 0.02)
+        True
     """
 
     step_size: Any

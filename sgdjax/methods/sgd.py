@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 
 from ..base import trees
 from ..base.errors import named
+from ..base.precision import usual_promotion
 from ..base.settings import Setting, at_step, describe, is_zero, number_or_schedule
 from ..base.trees import Array, PyTree
 from ..problems.base import Problem
@@ -43,6 +44,8 @@ class SGD(Method):
     With an l1 penalty a proximal step follows, which gives exact zeros. A step costs one
     gradient for each example in the batch; momentum stores one more copy of x.
 
+    Source: Robbins and Monro (1951); for momentum, Polyak (1964) and Nesterov (1983).
+
     Args:
         step_size: α, a number or any schedule k -> α_k, such as one from optax.
         sampler: which examples each step sees; `WithReplacement(1)` by default.
@@ -52,8 +55,8 @@ class SGD(Method):
         projection: a function x -> x that ends each step, such as one of `optax.projections`.
         preconditioner: a fixed matrix P over the flattened x, or a vector as its diagonal.
 
-    Example:
-        >>> SGD(0.1, sampler=WithReplacement(32), momentum=0.9, nesterov=True)
+    Examples:
+        >>> sj.SGD(0.1, sampler=sj.WithReplacement(32), momentum=0.9, nesterov=True)
         SGD(0.1, sampler=WithReplacement(32), momentum=0.9, nesterov=True)
     """
 
@@ -119,7 +122,8 @@ class SGD(Method):
     ) -> tuple[PyTree, _Memory]:
         owed, step_size = memory.owed_shrink, at_step(self.step_size, batch.step)
         if self.preconditioner is None:
-            owed += (step_size * problem.l2).astype(owed.dtype)
+            with usual_promotion():  # A user's schedule may give another type than the penalty's.
+                owed += (step_size * problem.l2).astype(owed.dtype)
             shrink, owed = settle_shrink(jnp, owed, owed.dtype)
             move = trees.scale(-step_size, problem.batch_loss_gradient(x, batch))
             move = trees.add_scaled(move, -shrink, problem.penalised(x))

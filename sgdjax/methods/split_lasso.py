@@ -17,6 +17,18 @@ class SplitLasso(SteppedMethod):
     """The paper's lasso: x = u - v, with u ← [u - α(l1 + G)]₊ and v ← [v - α(l1 - G)]₊.
 
     Its iterates are only nearly sparse; `SGD` on the same problem takes proximal steps.
+
+    Source: Bottou (2010).
+
+    Args:
+        step_size: a number, or a function of the step k = 0, 1, ... such as an optax schedule.
+        sampler: which rows each step sees; by default one, drawn with replacement.
+
+    Examples:
+        >>> lasso = sj.Logistic(data.features, data.targets, l1=0.01)
+        >>> result = sj.run(lasso, sj.SplitLasso(0.01), key=key, steps=5000)
+        >>> print(result["gap"][-1] < 0.05)
+        True
     """
 
     def init(self, problem: Problem, x: PyTree) -> tuple[PyTree, PyTree]:

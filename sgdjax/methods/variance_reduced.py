@@ -83,6 +83,20 @@ class SVRG(_VarianceReduced):
     At each step the anchor moves to X with `refresh_probability` (by default batch size / m),
     for a full gradient; `gradient_count` is therefore an expectation. It stores two more copies
     of x, and takes proximal steps for l1.
+
+    Under `vmap` only the seeds that are due pay for a full gradient; under `grad` of a `vmap`, all
+    do at every step.
+
+    Source: Johnson and Zhang (2013).
+
+    Args:
+        step_size: a number, or a function of the step k = 0, 1, ... such as an optax schedule.
+        sampler: any with a fixed batch size.
+
+    Examples:
+        >>> result = sj.run(problem, sj.SVRG(0.01), key=key, steps=5000)
+        >>> print(result["gap"][-1] < 0.01)
+        True
     """
 
     refresh_probability: Any
@@ -150,6 +164,16 @@ class SAGA(_VarianceReduced):
 
     The table starts with one pass at x0. It holds one slope for each example on linear
     problems, and a whole gradient for each on others. It takes proximal steps for l1.
+
+    Args:
+        step_size: a number, or a function of the step k = 0, 1, ... such as an optax schedule.
+        sampler: any with a fixed batch size. A row drawn twice in a batch counts twice in the step,
+            and once in the table.
+
+    Examples:
+        >>> result = sj.run(problem, sj.SAGA(0.01), key=key, steps=5000)
+        >>> print(result["gap"][-1] < 0.01)
+        True
     """
 
     def gradient_count(self, problem: Problem, steps: ArrayLike) -> np.ndarray:

@@ -6,7 +6,8 @@ import numpy as np
 
 from ..learning.budgets import Tradeoff
 from ..learning.excess import TERMS, Decomposition
-from .axes import axis, plain
+from .axes import axis, legend_below, plain
+from .colours import colours_of
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -83,6 +84,11 @@ def decomposition(
         along: "family", "examples" or "tolerance"; by default the one with the most values.
         family, examples, tolerance: where the other two are held; by default at the last family,
             the most examples and the tightest tolerance.
+
+    Examples:
+        >>> population = sj.learning.GaussianLeastSquares([1.0, 2.0])
+        >>> options = {"key": key, "steps": 100, "examples": [50], "tolerances": [0.1, 0.01]}
+        >>> ax = sj.plot.decomposition(sj.learning.decomposition(population, sj.GD(0.3), **options))
     """
     _require(result, Decomposition)
     grid = {
@@ -114,7 +120,7 @@ def decomposition(
         held.pop("family", None)
     title = ", ".join(f"{name}: {_shown(grid[name][at])}" for name, at in held.items())
     ax.set(xlabel=along, title=plain(title))
-    ax.legend(fontsize="small")
+    legend_below(ax)
     return ax
 
 
@@ -126,6 +132,11 @@ def tradeoff(result: Tradeoff, ax: "Axes | None" = None, *, method: str | None =
 
     Args:
         method: draw this method alone, with a curve for each number of examples.
+
+    Examples:
+        >>> population = sj.learning.GaussianLeastSquares([1.0, 2.0])
+        >>> options = {"key": key, "examples": [50], "budgets": [50, 100]}
+        >>> ax = sj.plot.tradeoff(sj.learning.tradeoff(population, {"GD": sj.GD(0.3)}, **options))
     """
     _require(result, Tradeoff)
     row = None if method is None else _position("method", method, list(result.methods))
@@ -133,14 +144,15 @@ def tradeoff(result: Tradeoff, ax: "Axes | None" = None, *, method: str | None =
     means, ends = result.mean(measure), np.array(result.interval(measure))
     ax, budgets, every = axis(ax), result.budgets, np.arange(len(result.budgets))
     if row is None:
+        colours = colours_of(dict.fromkeys(result.methods))
         for row, name in enumerate(result.methods):
             cut = (row, means[row].argmin(axis=0), every)
-            _curve(ax, budgets, means[cut], ends[:, *cut], name)
+            _curve(ax, budgets, means[cut], ends[:, *cut], name, color=colours[name])
         least, before = means.min(axis=(0, 1)), None
         for budget, value, (_, size) in zip(budgets, least, result.best, strict=True):
             if size != before and np.isfinite(value):
                 text, at = f"n = {size:,}", (budget, value)
-                ax.annotate(text, at, (0, -14), textcoords="offset points", ha="center", size=8)
+                ax.annotate(text, at, (8, -16), textcoords="offset points", ha="right", size=8)
             before = size
     else:
         for column, size in enumerate(result.examples):
@@ -152,11 +164,11 @@ def tradeoff(result: Tradeoff, ax: "Axes | None" = None, *, method: str | None =
     if (turn := result.small_scale_from) is not None and turn < np.inf:
         ax.axvspan(turn, 1.2 * budgets[-1], color="0.92", zorder=0, label="small-scale")
     ax.set(xscale="log", xlabel=f"budget ({result.unit})")
-    ax.margins(0.08)
+    ax.margins(0.12, 0.08)
     ax.set_ylabel("expected risk" if measure == "risk" else "excess error")
     shown = means[np.isfinite(means)]
     if measure == "excess" and shown.size and shown.min() > 0:
         ax.set_yscale("log")
         ax.set_ylim(bottom=shown.min() / 2)
-    ax.legend(fontsize="small")
+    legend_below(ax)
     return ax

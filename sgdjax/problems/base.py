@@ -246,6 +246,13 @@ def constants(problem: Problem) -> Constants:
     Linear problems compute them from their data and sample weights, without a d × d matrix
     beyond 1,024 features (there the strong convexity of least squares is just `l2`). A
     `FiniteSum` has those that were stated for it.
+
+    Returns:
+        A `Constants`, with None for whatever is unknown.
+
+    Examples:
+        >>> round(sj.constants(problem).max_smoothness, 1)
+        105.5
     """
     require_problem(problem)
     return Constants() if _changed(problem, "constants") else problem.constants()
@@ -267,8 +274,15 @@ def optimum(problem: Problem, x0: PyTree | None = None) -> Optimum:
     The true minimum is at most `.certificate` below `.value`: a duality gap for linear
     problems, and |∇f|²/2γ for a `FiniteSum`, which needs `x0` for the shape of x.
 
+    Returns:
+        An `Optimum`. It is computed once for each problem.
+
     Raises:
         NoOptimum: if no minimiser exists, or none can be certified.
+
+    Examples:
+        >>> round(sj.optimum(problem).value, 6)
+        0.102417
     """
     require_problem(problem)
     if is_traced((problem, x0)):

@@ -5,7 +5,7 @@ So columns are scaled to one size, and what is still weak is measured again on t
 """
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -68,7 +68,7 @@ def directions(
     for _ in range(2):
         pulled = by_row(1 / norms, sum((part for _, part in images()), np.zeros_like(weak)))
         weak = weak - clear @ by_row(1 / squares, clear.T @ pulled)
-    triangle = np.zeros((0, weak.shape[1]))
+    triangle: Any = np.zeros((0, weak.shape[1]))
     for image, _ in images():
         triangle = np.linalg.qr(np.vstack([triangle, image]), mode="r")
     _, values, turn = np.linalg.svd(triangle)

@@ -94,7 +94,7 @@ class FiniteSum(UserProblem):
             `(value, x)`, or changes an NNX model in place, the arrays of that x that are not
             trained are carried to the next step. No theorem applies to such a loss.
 
-    Example:
+    Examples:
         >>> data = (jnp.arange(4.0), 3 * jnp.arange(4.0))
         >>> line = sj.FiniteSum(lambda x, example: (x * example[0] - example[1]) ** 2, data)
         >>> print(line.value(3.0))

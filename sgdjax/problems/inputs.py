@@ -36,7 +36,7 @@ def by_name(features: Any, names: Names) -> Any:
 
 def warn_if_reordered(name: str, values: Any, features: Any) -> None:
     """Rows are paired by position, which a Series with the same labels may not expect."""
-    own, theirs = getattr(values, "index", None), getattr(features, "index", None)
+    own, theirs = (getattr(each, "index", each) for each in (values, features))
     if not (hasattr(own, "isin") and hasattr(theirs, "isin")) or own.equals(theirs):
         return
     if own.isin(theirs).all() and theirs.isin(own).all():

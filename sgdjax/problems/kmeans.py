@@ -18,6 +18,15 @@ class KMeans(Problem):
 
     With `x0=None` each run starts from its own `clusters` distinct rows. The problem is not
     convex: runs end in local minima, and there is no certified optimum.
+
+    Args:
+        features: a row for each point. They are stored dense.
+        clusters: the number of centres.
+
+    Examples:
+        >>> clustering = sj.KMeans([[0.0], [1.0], [9.0]], clusters=2)
+        >>> print(clustering.predict(jnp.array([[0.5], [9.0]])))
+        [0 0 1]
     """
 
     stored: Precise

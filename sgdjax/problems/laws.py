@@ -106,8 +106,8 @@ def gaussian(deviation: float | jax.Array) -> Law:
 
     A plain number stands for it. In d dimensions, M = d·deviation².
 
-    Example:
-        >>> constants(Quadratic(np.ones(10), noise.gaussian(0.5))).variance_bound
+    Examples:
+        >>> sj.constants(sj.Quadratic(np.ones(10), sj.noise.gaussian(0.5))).variance_bound
         2.5
     """
     return Gaussian(number("noise", deviation))
@@ -119,8 +119,8 @@ def student_t(degrees: float, *, scale: float = 1.0) -> Law:
     Only moments below `degrees` are finite. Above 2, M = d·scale²·degrees/(degrees - 2); otherwise
     there is no M, and no theorem that needs one applies.
 
-    Example:
-        >>> constants(Quadratic(np.ones(10), noise.student_t(3))).variance_bound
+    Examples:
+        >>> sj.constants(sj.Quadratic(np.ones(10), sj.noise.student_t(3))).variance_bound
         30.0
     """
     return StudentT(number("degrees", degrees, positive=True), number("scale", scale))

@@ -88,14 +88,28 @@ class _Binary(_Classifier):
 
 
 class LeastSquares(_Regression):
-    """Loss (a·x - y)²/2: Adaline under SGD, ridge with `l2`, and the lasso with `l1`."""
+    """Loss (a·x - y)²/2: Adaline under SGD, ridge with `l2`, and the lasso with `l1`.
+
+    It takes the arguments of `Logistic`, with real targets.
+
+    Examples:
+        >>> print(sj.optimum(sj.LeastSquares([[1.0], [2.0]], [3.0, 6.0])).x.round(6))
+        [3.]
+    """
 
     def _make_loss(self) -> losses.Loss:
         return losses.SquaredLoss()
 
 
 class Huber(_Regression):
-    """Loss (a·x - y)²/2 within ±`threshold` of the target, and linear beyond."""
+    """Loss (a·x - y)²/2 within ±`threshold` of the target, and linear beyond.
+
+    It takes the arguments of `Logistic`, with real targets.
+
+    Examples:
+        >>> print(sj.Huber([[1.0]], [10.0], threshold=1.0).value(jnp.zeros(1)))
+        9.5
+    """
 
     def __init__(
         self,
@@ -119,28 +133,70 @@ class Huber(_Regression):
 
 
 class Logistic(_Binary):
-    """Loss log(1 + exp(-y·a·x)), for any two labels; the larger is y = +1."""
+    """Loss log(1 + exp(-y·a·x)), for any two labels; the larger is y = +1.
+
+    Args:
+        features: examples × features, as a NumPy, JAX or pandas array or a SciPy sparse matrix.
+        targets: numbers, booleans or strings. The larger label is predicted where a·x > 0.
+        l2: the ridge penalty l2/2·|x|².
+        l1: the lasso penalty l1·|x|₁.
+        intercept: adds one that is not penalised, as the last entry of x.
+        weights: sample weights, scaled to a mean of 1. Rows are still drawn uniformly, so large
+            weights raise the variance.
+        storage: "dense", "sparse" or "auto".
+
+    Examples:
+        >>> pets = sj.Logistic([[-1.0], [2.0]], ["cat", "dog"], l2=0.1)
+        >>> print(pets.predict(sj.optimum(pets).x, [[5.0]]))
+        ['dog']
+    """
 
     def _make_loss(self) -> losses.Loss:
         return losses.LogisticLoss()
 
+    def probabilities(self, x: ArrayLike, features: Features | None = None) -> jax.Array:
+        """A row for each example, with a column for each of `classes`."""
+        scores = self.scores(x, features)
+        return jax.nn.sigmoid(jnp.stack([-scores, scores], axis=-1))
+
 
 class Hinge(_Binary):
-    """Loss max(0, 1 - y·a·x): with `l2`, the support vector machine."""
+    """Loss max(0, 1 - y·a·x): with `l2`, the support vector machine.
+
+    It takes the arguments of `Logistic`.
+
+    Examples:
+        >>> print(sj.Hinge([[-1.0], [1.0]], [0, 1]).value(jnp.array([0.5])))
+        0.5
+    """
 
     def _make_loss(self) -> losses.Loss:
         return losses.HingeLoss()
 
 
 class SquaredHinge(_Binary):
-    """Loss max(0, 1 - y·a·x)²/2."""
+    """Loss max(0, 1 - y·a·x)²/2.
+
+    It takes the arguments of `Logistic`.
+
+    Examples:
+        >>> print(sj.SquaredHinge([[-1.0], [1.0]], [0, 1]).value(jnp.array([0.5])))
+        0.125
+    """
 
     def _make_loss(self) -> losses.Loss:
         return losses.SquaredHingeLoss()
 
 
 class Perceptron(_Binary):
-    """Loss max(0, -y·a·x). Its minimum is at x = 0, so judge a run by `error`."""
+    """Loss max(0, -y·a·x). Its minimum is at x = 0, so judge a run by `error`.
+
+    It takes the arguments of `Logistic`. From x = 0 it makes the same mistakes at every step size.
+
+    Examples:
+        >>> print(sj.Perceptron([[-1.0], [1.0]], [0, 1]).error(jnp.array([0.5])))
+        0.0
+    """
 
     def _make_loss(self) -> losses.Loss:
         return losses.HingeLoss(margin=0.0)
@@ -151,10 +207,24 @@ class Perceptron(_Binary):
 
 
 class Softmax(_Classifier):
-    """Cross-entropy over two or more classes. x has a column per class, in sorted order."""
+    """Cross-entropy over two or more classes. x has a column per class, in sorted order.
+
+    It takes the arguments of `Logistic`. The intercepts are the last row of x; the optimum's are
+    centred on 0.
+
+    Examples:
+        >>> iris = sj.load_data("iris", standardize=True)
+        >>> flowers = sj.Softmax(iris.features, iris.targets, l2=0.01, intercept=True)
+        >>> flowers.probabilities(sj.optimum(flowers).x).shape
+        (150, 3)
+    """
 
     def _make_loss(self) -> losses.Loss:
         return losses.SoftmaxLoss()
+
+    def probabilities(self, x: ArrayLike, features: Features | None = None) -> jax.Array:
+        """A row for each example, with a column for each of `classes`."""
+        return jax.nn.softmax(self.scores(x, features))
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -187,4 +257,4 @@ class Softmax(_Classifier):
         return self._labels(jnp.argmax(scores, axis=-1))
 
     def _errors(self, scores: jax.Array) -> jax.Array:
-        return jnp.argmax(scores, axis=-1) != self.targets
+        return jnp.argmax(scores, axis=-1).astype(jnp.int32) != self.targets

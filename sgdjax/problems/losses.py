@@ -185,7 +185,8 @@ class SoftmaxLoss(Loss):
 
     @staticmethod
     def _is_target(xp: ModuleType, scores: Any, targets: Any) -> Any:
-        return targets[..., None] == xp.arange(scores.shape[-1])
+        classes = xp.arange(scores.shape[-1], dtype=targets.dtype)
+        return targets[..., None] == classes.reshape(*[1] * targets.ndim, -1)
 
     @staticmethod
     def log_probabilities(xp: ModuleType, scores: Any) -> Any:
@@ -197,7 +198,8 @@ class SoftmaxLoss(Loss):
         return -xp.sum(xp.where(chosen, self.log_probabilities(xp, scores), 0.0), axis=-1)
 
     def slope(self, xp: ModuleType, scores: Any, targets: Any) -> Any:
-        return xp.exp(self.log_probabilities(xp, scores)) - self._is_target(xp, scores, targets)
+        chances = xp.exp(self.log_probabilities(xp, scores))
+        return chances - self._is_target(xp, scores, targets).astype(chances.dtype)
 
     def cap(self, scores: np.ndarray, targets: np.ndarray) -> np.ndarray:
         rest = np.sum(np.exp(scores - scores.max(axis=-1, keepdims=True)), axis=-1) - 1

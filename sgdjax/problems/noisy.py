@@ -90,10 +90,10 @@ class Noisy(WithNoise, UserProblem):
         constants: a `Constants`, or a dict of its fields, taken on trust.
         minimiser: x*, if you know it. With a stated strong convexity it is found for you.
 
-    Example:
+    Examples:
         >>> bumpy = lambda x: jnp.sum(x**2 + 3 * jnp.sin(x) ** 2)
-        >>> problem = Noisy(bumpy, 0.5, constants={"smoothness": 8}, minimiser=np.zeros(4))
-        >>> bounds.nonconvex(problem, SGD(1 / 8), np.ones(4)).noise_floor
+        >>> problem = sj.Noisy(bumpy, 0.5, constants={"smoothness": 8}, minimiser=np.zeros(4))
+        >>> sj.bounds.nonconvex(problem, sj.SGD(1 / 8), np.ones(4)).noise_floor
         1.0
     """
 

@@ -91,10 +91,10 @@ class Quadratic(WithNoise):
         noise: as for `Noisy`.
         minimiser: x*; zeros by default.
 
-    Example:
-        >>> problem = Quadratic(np.ones(10), 1.0)
-        >>> noise_floor(problem, SGD(1.0)), bounds.strongly_convex(problem, SGD(1.0)).noise_floor
-        (5.0, 5.0)
+    Examples:
+        >>> problem = sj.Quadratic(np.ones(10), 1.0)
+        >>> sj.noise_floor(problem, sj.SGD(1.0))
+        5.0
     """
 
     hessian: Precise

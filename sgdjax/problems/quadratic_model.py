@@ -55,7 +55,8 @@ class QuadraticModel(abc.ABC):
         return preconditioner if self.axes is None else self.axes.T @ preconditioner @ self.axes
 
     def point(self, offset: Array) -> Array:
-        return self.minimiser + (offset if self.axes is None else offset @ self.axes.T)
+        """x, for each row of offsets."""
+        return self.minimiser[None] + (offset if self.axes is None else offset @ self.axes.T)
 
     @property
     @abc.abstractmethod

@@ -89,9 +89,10 @@ class SparseRows(_Rows):
         piece = min(self.longest, _PIECE)
         starts, stops = self.starts[rows, None], self.starts[rows + 1, None]
         owners = jnp.repeat(jnp.arange(len(rows)), piece)
+        offsets = jnp.arange(piece, dtype=starts.dtype)[None]
 
         def read(index: Any, total: jax.Array) -> jax.Array:
-            positions = starts + index * piece + jnp.arange(piece)
+            positions = starts + jnp.asarray(index * piece, starts.dtype) + offsets
             values = jnp.where(positions < stops, self.values.at[positions].get(mode="clip"), 0)
             columns = self.columns.at[positions].get(mode="clip")
             return visit(total, owners, columns.ravel(), values.ravel())

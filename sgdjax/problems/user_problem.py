@@ -84,8 +84,9 @@ class UserProblem(Problem):
         stated, convexity = self.minimiser.open(), self.stated.strong_convexity or 0.0
         if not self.has_exact_value:
             raise NoOptimum(
-                "the loss is random or depends on its batch, so its least value is unknown; record 'objective' or "
-                "'distance_sq', or write a function plus noise as Noisy(function, noise)."
+                "the loss is random or depends on its batch, so its least value is unknown; record "
+                "'objective' or 'distance_sq', or write a function plus noise as "
+                "Noisy(function, noise)."
             )
         if stated is None and (not convexity or self.has_l1):
             raise NoOptimum(

@@ -37,7 +37,19 @@ class _ByEpoch(Elementwise):
 
 
 class Reshuffle(_ByEpoch):
-    """Every example once per epoch, in a new random order each epoch."""
+    """Every example once per epoch, in a new random order each epoch.
+
+    No permutation is stored: 32 rounds of the swap-or-not shuffle compute each position's row.
+
+    Source: Hoang, Morris and Rogaway (2012), for that shuffle.
+
+    Args:
+        batch_size: the rows in a step. A batch may span two epochs.
+
+    Examples:
+        >>> print(jnp.sort(sj.Reshuffle(4).draw(key, jnp.int32(0), 4)))
+        [0 1 2 3]
+    """
 
     @property
     def is_shuffled(self) -> bool:
@@ -52,8 +64,8 @@ class Reshuffle(_ByEpoch):
 class ShuffleOnce(_ByEpoch):
     """One random order for each seed, repeated in every epoch: the first of `Reshuffle`'s.
 
-    Example:
-        >>> SGD(0.1, sampler=ShuffleOnce(batch_size=8))
+    Examples:
+        >>> sj.SGD(0.1, sampler=sj.ShuffleOnce(batch_size=8))
         SGD(0.1, sampler=ShuffleOnce(8))
     """
 
@@ -68,7 +80,17 @@ class ShuffleOnce(_ByEpoch):
 
 
 class Cyclic(_ByEpoch):
-    """The examples in their stored order, again and again."""
+    """The examples in their stored order, again and again.
+
+    Shuffle a file that is sorted by label first.
+
+    Args:
+        batch_size: the rows in a step.
+
+    Examples:
+        >>> print(sj.Cyclic(2).draw(key, jnp.int32(1), 3))
+        [2 0]
+    """
 
     def row(self, key: Bits, step: Any, slot: Any, size: int, xp: ModuleType, repeat: Any) -> Any:
         return self._locate(step, slot, size)[1]

@@ -19,7 +19,12 @@ _COINS = 2**32
 
 
 class WithReplacement(Elementwise):
-    """Independent uniform rows. `batch_size` is a number, or a schedule for a growing batch."""
+    """Independent uniform rows. `batch_size` is a number, or a schedule for a growing batch.
+
+    Examples:
+        >>> sj.WithReplacement(4).draw(key, jnp.int32(0), 100).shape
+        (4,)
+    """
 
     def row(self, key: Bits, step: Any, slot: Any, size: int, xp: ModuleType, repeat: Any) -> Any:
         return hashing.uniform_below(hashing.random_bits(key, step, slot), size, xp)
@@ -29,7 +34,13 @@ class WithReplacement(Elementwise):
 
 
 class WithoutReplacement(Elementwise):
-    """A fresh uniform subset at every step. A growing batch stops at the whole data set."""
+    """A fresh uniform subset at every step. A growing batch stops at the whole data set.
+
+    Examples:
+        >>> growing = sj.SGD(0.5, sampler=sj.WithoutReplacement(sj.schedules.geometric(2)))
+        >>> print(growing.gradient_count(problem, [1, 2, 3]))
+        [1 3 7]
+    """
 
     def row(self, key: Bits, step: Any, slot: Any, size: int, xp: ModuleType, repeat: Any) -> Any:
         key_bits = hashing.random_bits(key, step, hashing.PERMUTATION)
@@ -85,13 +96,15 @@ class Importance(Elementwise):
     The weights keep the gradient unbiased; penalties are applied whole. Drawing in proportion to
     each example's smoothness turns the L_max of the theorems into about its mean.
 
+    Source: Needell, Srebro and Ward (2014).
+
     Args:
         probabilities: a positive number for each row; they need not sum to 1.
         batch_size: the rows in a step, drawn with replacement.
 
-    Example:
-        >>> sampler = Importance(constants(problem).example_smoothness)
-        >>> method = SGD(0.1, sampler=sampler)
+    Examples:
+        >>> sampler = sj.Importance(sj.constants(problem).example_smoothness)
+        >>> method = sj.SGD(0.1, sampler=sampler)
     """
 
     thresholds: jax.Array

@@ -95,7 +95,7 @@ def metrics_fingerprint(problem: Problem, method: Method, x0: Any, metrics: Metr
     own = Metrics(tuple(metrics.functions.open()), metrics.functions, None)
     state = state_outline(problem, method, x0)
     program = _program(Metrics.own, own, problem, state)
-    return _digest([program, *jax.tree.leaves(own)])
+    return _digest([program, *jax.tree.leaves(own), *map(repr, metrics.renamed)])
 
 
 def described(thing: Any) -> str:

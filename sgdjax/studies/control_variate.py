@@ -85,9 +85,18 @@ def control_variate(study: Study) -> Controlled:
     whose mean gap `exact` knows. That costs a second study and one `exact`. The result is for
     estimates and bands, never for tests.
 
+    Returns:
+        An object with `mean("gap")`, `interval("gap")` and `variance_reduction`. It helps once the
+        iterates are near the optimum, and not before.
+
     Raises:
         HypothesesNotMet: unless the method is SGD with every step at most 1/L_max. The model
             explodes at longer steps that the real run survives.
+
+    Examples:
+        >>> sharper = sj.control_variate(study)
+        >>> sharper.mean("gap").shape == study.steps.shape
+        True
     """
     setup = study.required_setup()
     problem, steps = setup.problem, int(study.steps[-1])

@@ -4,15 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from ..base.tables import printable
-
-_FORMULA_MARKS = ("=", "+", "-", "@")
-
-
-def as_text(name: str) -> str:
-    """On one line, and after an apostrophe if a spreadsheet would run it as a formula."""
-    name = printable(name)
-    return f"'{name}" if name.lstrip().startswith(_FORMULA_MARKS) else name
+from ..base.tables import as_text
 
 
 def long_frame(steps: np.ndarray, diverged_at: np.ndarray, values: dict[str, np.ndarray]) -> Any:

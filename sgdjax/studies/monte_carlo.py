@@ -13,7 +13,7 @@ from ..base.settings import count
 from ..base.trees import PyTree, snapshot
 from ..core.arguments import MethodLike, MetricsLike, Steps
 from ..core.loop import Result, checked_method, checked_start, epoch_length, example_start, run
-from ..core.metrics import checked_steps, own_names, resolve_metrics
+from ..core.metrics import checked_steps, own_names, renamed_in, resolve_metrics
 from ..engines.base import Job
 from ..engines.devices import BY_SEED, Devices, Processes, checked_devices, over_seeds, seed_mesh
 from ..engines.driver import Driver, require_backend
@@ -55,7 +55,9 @@ def _traced_study(
     finite = (
         jnp.ones((seeds, len(at) + 1), bool).at[:, -1].set(is_finite(jnp, result.state.parameters))
     )
-    values, diverged_at = with_divergence(jnp, dict(result.values), finite, at, setup.steps)
+    values, diverged_at = with_divergence(
+        jnp, dict(result.values), finite, at, setup.steps, setup.renamed
+    )
     frozen = result.state.context if isinstance(result.state.context, Frozen) else None
     kept = None if is_traced((setup.problem, setup.method, setup.x0)) else setup
     return Study(
@@ -142,6 +144,8 @@ def monte_carlo(
     Under `jit`, `vmap` or `grad` this is a plain `vmap` of `run`.
 
     Args:
+        x0, key, steps, at, metrics: as for `run`.
+        seeds: the number of independent runs.
         backend: "fused" for a compiled kernel, "general" for JAX, or "auto" for the former
             wherever one fits. They give the same paths, up to rounding. The kernel for GPUs has
             never run on one, so only "fused" selects it.
@@ -153,6 +157,14 @@ def monte_carlo(
             study goes on from it to the identical result, also with more `steps`. A file from
             other settings, or a damaged one, is refused and left as it is.
         progress: show a progress bar once the study has taken a few seconds.
+
+    Returns:
+        A `Study`.
+
+    Examples:
+        >>> study = sj.monte_carlo(problem, sj.SGD(0.005), key=key, steps=1000)
+        >>> study["gap"].shape
+        (256, 51)
     """
     options = (key, steps, at, metrics, seeds, backend, devices, progress, checkpoint)
     return studies_side_by_side(problem, [method], x0, *options, shares_cores=False)[0]
@@ -185,9 +197,10 @@ def studies_side_by_side(
     # The study keeps these, and the caller may go on to change them.
     x0, key = snapshot((x0, key))
     metrics = list(metrics) if isinstance(metrics, Iterator) else metrics
-    names = own_names(problem, metrics)
+    names, renamed = own_names(problem, metrics), renamed_in(problem, metrics)
     setups = [
-        Setup(problem, each, x0, steps, progress=progress, own_metrics=names) for each in checked
+        Setup(problem, each, x0, steps, progress=progress, own_metrics=names, renamed=renamed)
+        for each in checked
     ]
     if is_tracing():
         if backend == "fused":

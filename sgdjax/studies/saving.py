@@ -90,6 +90,14 @@ def load_study(
     The file holds the metrics, x, the diverged seeds and the `.settings`, but not the data. A
     model in x comes back as nested dicts of its arrays. Pass the `problem`, `method` and `x0`
     that the study ran to get the model itself and to use `check`; others are refused.
+
+    Returns:
+        A `Study`.
+
+    Examples:
+        >>> study.save("sgd.study")
+        >>> sj.load_study("sgd.study").seeds
+        256
     """
     with reading("path", path) as archive:
         study = unpacked(archive)

@@ -10,6 +10,7 @@ import numpy as np
 
 from ..base.precision import working_dtype
 from ..base.trees import PyTree, functions_in
+from ..core.metrics import Renamed
 from ..methods.base import Method
 from ..problems.base import Problem
 from ..storage.fingerprints import described, plain_array, run_fingerprints, versions
@@ -51,6 +52,7 @@ class Setup:
     progress: bool = True
     # The metrics that are the user's functions, of which one may be named like a built-in one.
     own_metrics: tuple[str, ...] = ()
+    renamed: Renamed = ()
 
     def __deepcopy__(self, _: object) -> Self:
         """Nothing in it changes, and copies of its functions would be compiled again."""

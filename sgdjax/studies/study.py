@@ -16,7 +16,7 @@ from ..base.settings import count
 from ..base.tables import Table, Tabular, plain_values
 from ..base.trees import PyTree, coarsest_dtype
 from ..core.loop import example_start, lookup
-from ..core.metrics import BUILT_IN
+from ..core.metrics import BUILT_IN, kind_of
 from ..methods.averaged import unwrapped
 from ..problems.base import assembled
 from ..storage.archive import Archive, PathLike, writable_path
@@ -73,7 +73,7 @@ class Study(Tabular, Immutable, eqx.Module):
     def model(self, seed: int) -> PyTree:
         """One seed's last x, with its state: a model to call, or the x to `predict` with.
 
-        Example:
+        Examples:
             >>> problem.predict(study.model(0)).shape
             (569,)
         """
@@ -139,14 +139,17 @@ class Study(Tabular, Immutable, eqx.Module):
 
         A diverged seed counts as infinite. Several shares give a row each.
 
-        Example:
+        Examples:
             >>> median, bad_luck = study.quantile("gap", [0.5, 0.99])
         """
         return quantile_of(self._samples(name), q)
 
+    def _kind(self, name: str) -> str:
+        return kind_of(name, self.setup.renamed if self.setup else ())
+
     def _rare_paths(self, name: str) -> RarePaths:
         floor = functools.partial(self._resolved_above, name)
-        return rare_paths(name, self._samples(name), self.steps, self.setup, floor)
+        return rare_paths(self._kind(name), self._samples(name), self.steps, self.setup, floor)
 
     def _mean_interval(self, name: str, confidence: float = 0.95) -> Interval:
         low, high = hall_interval(self._samples(name), confidence)
@@ -164,7 +167,7 @@ class Study(Tabular, Immutable, eqx.Module):
         Where rare paths carry the mean it is widened to hold the exact one; if the problem has
         none, a `RuntimeWarning` says so.
 
-        Example:
+        Examples:
             >>> low, high = study.interval("gap", quantile=0.9)
         """
         if quantile is not None:
@@ -182,8 +185,8 @@ class Study(Tabular, Immutable, eqx.Module):
         Args:
             start, stop: the first and last steps to fit. Those below resolution are left out.
 
-        Example:
-            >>> rate = study.rate("gap", start=1000)
+        Examples:
+            >>> rate = study.rate("gap", start=100)
             >>> rate.low <= rate.slope <= rate.high
             True
         """
@@ -192,7 +195,7 @@ class Study(Tabular, Immutable, eqx.Module):
             raise ValueError(f"{name!r} is an array at each step; choose a single number.")
         last = steps[-1] if stop is None else count("stop", stop)
         fitted = (steps >= max(count("start", start, 0), 1)) & (steps <= last)
-        if self.setup is not None and name in BUILT_IN:
+        if self.setup is not None and self._kind(name) in BUILT_IN:
             fitted &= ~self.below_resolution(name)
         if fitted.sum() < 2:
             raise ValueError(
@@ -216,7 +219,7 @@ class Study(Tabular, Immutable, eqx.Module):
     def _resolved_above(self, name: str) -> np.ndarray:
         setup, dtype = self.required_setup(), coarsest_dtype(self.parameters)
         floor = resolution(setup.problem, setup.method, example_start(setup.x0), self.steps, dtype)
-        return floor.typical(name)
+        return floor.typical(self._kind(name))
 
     def below_resolution(self, name: str = "gap") -> np.ndarray:
         """The steps at which the mean is so small that it may reflect rounding, not the method."""
@@ -237,7 +240,7 @@ class Study(Tabular, Immutable, eqx.Module):
         if name := name or next(iter(single_numbers(self.values)), None):
             rare = self._rare_paths(name).at(at)
             found += rare.warnings(name, self._samples(name)[:, at], self.steps[at])
-        may_differ = self.seeds > 1 and self.recorded[-1] > 0 and not self.diverged.any()
+        may_differ = self.seeds > 1 and any(self.recorded) and not self.diverged.any()
         may_differ &= self.setup is None or self.setup.method.sampler is not None
         if may_differ and are_identical(jax.tree.leaves((self.parameters, self.values))):
             found.append(

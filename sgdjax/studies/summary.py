@@ -1,6 +1,7 @@
 """A study's means as a short table."""
 
 from collections.abc import Callable
+from itertools import islice
 
 import numpy as np
 
@@ -8,6 +9,8 @@ from ..base.tables import Table
 from .statistics import Interval, quantile_interval, quantile_of
 
 _ROWS = 10
+# Of each array, in a study that has nothing else to show.
+_ENTRIES = 4
 
 
 def _shown_columns(steps: np.ndarray) -> np.ndarray:
@@ -43,6 +46,12 @@ def means_table(
         if name == names[0] and seeds > 1:
             columns += zip(("95% low", "95% high"), interval(name), strict=True)
             notes.append(f"Means over the seeds, with a confidence interval for the mean {name}.")
+    for name in (name for name in values if name not in names):
+        shape = values[name].shape[2:]
+        for at in islice(np.ndindex(shape), 0 if names else _ENTRIES):
+            with np.errstate(over="ignore", invalid="ignore"):
+                columns.append((f"{name}{list(at)}", values[name][:, :, *at].mean(axis=0)))
+        notes.append(f"{name} has shape {shape}; study.mean({name!r}) gives each entry's mean.")
     for share in shares if names else ():
         first = values[names[0]]
         found = (quantile_of(first, share), *quantile_interval(first, share))

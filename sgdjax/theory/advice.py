@@ -204,7 +204,18 @@ def advise(
     the working precision would round them away are never advised.
 
     Args:
+        accuracy: the expectation to reach. Give this or `budget`.
+        budget: the single-example gradients to spend.
+        batch_sizes: those to try.
         metric: "gap", "distance_sq" or, without convexity, "mean_grad_norm_sq".
+
+    Returns:
+        An `Advice`, whose `.method` is to be run for `.steps`.
+
+    Examples:
+        >>> advice = sj.advise(problem, accuracy=0.1)
+        >>> advice.value <= 0.1
+        True
     """
     if (accuracy is None) == (budget is None):
         raise ValueError(f"accuracy={accuracy} and budget={budget}; pass exactly one of them.")

@@ -56,8 +56,8 @@ class Bound:
             each step a path is at or below the curve with at least this probability.
         stops_at: the last step covered, if the bound ran out of work; it is infinite from there on.
 
-    Example:
-        >>> mine = Bound("gap", lambda k: 2 / (k + 1), name="my theorem")
+    Examples:
+        >>> mine = sj.bounds.Bound("gap", lambda k: 2 / (k + 1), name="my theorem")
         >>> mine(3)
         0.5
     """

@@ -23,6 +23,13 @@ def any_descent(
     """E f(x + D) ≤ f(x) + ∇f(x)·E D + (L/2)·E|D|², for any random move D, biased or not.
 
     `mean_move` is E D and `move_norm_sq` is E|D|². It needs only a smooth f.
+
+    Source: Bottou, Curtis and Nocedal (2018).
+
+    Examples:
+        >>> bowl, x = sj.Quadratic([1.0], noise=1.0), jnp.ones(1)
+        >>> sj.bounds.any_descent(bowl, x, mean_move=-x, move_norm_sq=1.0)
+        0.0
     """
     require(not problem.has_l1, "the problem has an l1 penalty")
     start, move = Start(problem, x, constants), trees.flat_on_host(mean_move)
@@ -46,6 +53,12 @@ def descent(
     """E f(next x) ≤ f(x) - α(1 - Lα/2)·|∇f(x)|² + (Lα²/2)·c·V(x), for plain SGD at that step.
 
     V(x) is computed from every example; a problem without rows needs its bound M.
+
+    Source: Bottou, Curtis and Nocedal (2018).
+
+    Examples:
+        >>> sj.bounds.descent(sj.Quadratic([1.0], noise=1.0), sj.SGD(0.5), jnp.ones(1))
+        0.25
     """
     step = count("step", step, 0)
     given = Given(Start(problem, x, constants), checked_method(problem, method), step + 1)

@@ -5,15 +5,32 @@ import numpy as np
 from ..base.guarantees import require
 from ..core.arguments import MethodLike
 from ..core.loop import checked_method
-from ..problems.base import Problem, local_model
+from ..problems.base import Problem, linear_model, local_model
 from .curves import Prediction
 from .dynamics import Dynamics
 from .exact.growth import Growth, Settings
 from .exact.stability import is_stable, settled_gap
 
+# A prediction multiplies the data by a square matrix some dozens of times.
+_AFFORDABLE_WORK = 10**8
+
+
+def is_affordable(problem: Problem) -> bool:
+    """Cheap enough to make without being asked."""
+    host = linear_model(problem)
+    return host is None or (host.matrix.size + host.width**2) * host.width <= _AFFORDABLE_WORK
+
 
 def plateau(problem: Problem, method: MethodLike) -> Prediction:
-    """The gap at which SGD with a fixed step and momentum levels off; exact on a quadratic."""
+    """The gap at which SGD with a fixed step and momentum levels off; exact on a quadratic.
+
+    Returns:
+        A `Prediction`, which is called like a bound.
+
+    Examples:
+        >>> print(f"{sj.predictions.plateau(problem, sj.SGD(0.005))(10**6):.0e}")
+        3e-04
+    """
     method = checked_method(problem, method)
     dynamics = Dynamics(problem, method, 1)
     dynamics.require_sgd("momentum", "nesterov", "row_weights")
@@ -29,6 +46,16 @@ def averaging(problem: Problem, method: MethodLike) -> Prediction:
     H is the Hessian and Γ the covariance of one example's gradient, both at the optimum. The
     steps must fall like k^-a with 1/2 < a < 1; on least squares they may also be fixed, and Γ is
     then the covariance along the settled path.
+
+    Source: Ruppert (1988); Polyak and Juditsky (1992).
+
+    Returns:
+        A `Prediction`, which is called like a bound.
+
+    Examples:
+        >>> bowl = sj.Quadratic([1.0], noise=1.0)
+        >>> round(sj.predictions.averaging(bowl, sj.Averaged(sj.SGD(0.5))).scale, 6)
+        0.5
     """
     dynamics = Dynamics(problem, checked_method(problem, method), 1)
     dynamics.require_sgd("row_weights")

@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..base.tables import Table, Tabular, format_cell, plain_values
+from ..base.tables import Table, Tabular, Worded, format_cell, plain_values
 from ..studies.frames import labelled_frame
 from ..studies.statistics import paired_test
 from ..studies.study import Study
+from ..studies.summary import single_numbers
 from .budget import Budget
-from .conditions import LAST, Score, score_of
+from .conditions import LAST, Goal, Score, score_of
 from .grid import in_words, shown
 from .sweep import Sweep
 
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
     from pandas import DataFrame
 
 # Smaller p-values rest on tails that the seeds cannot vouch for.
-_SMALLEST_P = 1e-4
+SMALLEST_P = 1e-4
 _ONE_SIDED = 0.9
 
 
@@ -30,7 +31,7 @@ class Difference:
     """One method's final metric minus another's. If either diverged, there is no test: NaN.
 
     Attributes:
-        mean: the mean of the seeds' differences; negative if `method` is better.
+        mean: the mean of the seeds' differences.
         low, high: its interval, widened for the number of comparisons.
         ratio: the mean of `method` over that of `other`; NaN unless both are positive.
         effect_size: `mean` over the standard deviation of the differences (Cohen's d_z).
@@ -60,7 +61,8 @@ class Comparison(Tabular):
     Attributes:
         studies: each method's study, by name.
         sweeps: the tuning of each method that was given as a factory, by name.
-        metric: the metric that is compared at the end; lower is better.
+        metric: the metric that is compared at the end.
+        maximise: whether higher is better.
         baseline: the method that the others are set against, or None for all pairs.
         confidence: the chance that all the intervals hold together.
     """
@@ -68,23 +70,28 @@ class Comparison(Tabular):
     studies: dict[str, Study]
     sweeps: dict[str, Sweep]
     metric: str
+    maximise: bool
     baseline: str | None
     confidence: float
     _budget: Budget
 
+    @property
+    def _goal(self) -> Goal:
+        return Goal(self.metric, self.maximise)
+
     @functools.cached_property
     def _scores(self) -> dict[str, Score]:
         """If one method needs its exact mean, it is set against the others' exact ones."""
-        needed = any(score_of(study, self.metric).is_exact for study in self.studies.values())
+        needed = any(score_of(study, self._goal).is_exact for study in self.studies.values())
         return {
-            name: score_of(study, self.metric, prefers_exact=needed)
+            name: score_of(study, self._goal, prefers_exact=needed)
             for name, study in self.studies.items()
         }
 
     @property
     def ranking(self) -> list[str]:
-        """The names, from the lowest final mean to the highest."""
-        return sorted(self.studies, key=lambda name: self._scores[name].mean)
+        """The names, from the best final mean to the worst."""
+        return sorted(self.studies, key=lambda name: self._goal.sign * self._scores[name].mean)
 
     def _pairs(self) -> list[tuple[str, str]]:
         if self.baseline is None:
@@ -115,7 +122,8 @@ class Comparison(Tabular):
                 first.values - second.values, each_confidence
             )
             p_value = min(p_value * len(pairs), 1.0)
-            verdict = "worse" if low > 0 else "better" if high < 0 else "unclear"
+            above, below = ("better", "worse") if self.maximise else ("worse", "better")
+            verdict = above if low > 0 else below if high < 0 else "unclear"
             if (second if own > theirs else first).is_doubtful:
                 verdict = "unclear"
             if first.is_unresolved and second.is_unresolved:
@@ -126,24 +134,31 @@ class Comparison(Tabular):
 
     def _cells(self, name: str, reference: str) -> list[Any]:
         if name == reference:
-            return [None] * 5 + ["baseline" if self.baseline else "lowest"]
+            return [None] * 5 + [
+                "baseline" if self.baseline else "highest" if self.maximise else "lowest"
+            ]
         found = self.difference(name, reference)
         if found.verdict == "diverged":
             is_lost = math.isinf(self._scores[name].mean)
             return [None] * 5 + ["diverged" if is_lost else "not tested"]
         interval = f"[{format_cell(found.low)}, {format_cell(found.high)}]"
-        p_value = f"<{_SMALLEST_P}" if found.p_value < _SMALLEST_P else f"{found.p_value:.2g}"
+        p_text = f"<{SMALLEST_P}" if found.p_value < SMALLEST_P else f"{found.p_value:.2g}"
+        effect = Worded(found.effect_size, f"{found.effect_size:.2f}")
         ratio = None if math.isnan(found.ratio) else found.ratio
         if self._scores[name].is_exact and self._scores[reference].is_exact:
             return [ratio, found.mean, None, None, None, found.verdict]
-        return [ratio, found.mean, interval, f"{found.effect_size:.2f}", p_value, found.verdict]
+        return [ratio, found.mean, interval, effect, Worded(found.p_value, p_text), found.verdict]
 
     def _notes(self, reference: str) -> list[str]:
         tests = len(self._pairs())
         notes = [
-            f"Differences from {reference}, paired by seed; the effect is their mean over their "
-            "standard deviation."
+            f"Differences from {reference}, paired by seed. The effect is their mean over their "
+            "standard deviation: beyond 1 in size, most single runs show it. p is the chance of "
+            "so large a difference between equally good methods."
         ]
+        notes += ["The gap is f(x) - f*: how far the objective is above its least value."] * (
+            self.metric == "gap"
+        )
         if tests > 1:
             family = "comparisons" if self.baseline else "pairs"
             notes.append(f"Intervals and p-values are corrected for all {tests} {family}.")
@@ -162,7 +177,8 @@ class Comparison(Tabular):
             own = study._warnings(self.metric, LAST)
             if tuning is not None:
                 apart = tuning.best_study.seeds
-                tuned = f"Tuned to {in_words(tuning.best)} on {apart:,} other seeds."
+                by = f" by {tuning.metric}" * (tuning.metric != self.metric)
+                tuned = f"Tuned to {in_words(tuning.best)}{by} on {apart:,} other seeds."
                 own = [tuned, *tuning._edge_notes(), *own]
             found = None if name == reference else self.difference(name, reference)
             is_unclear = found is not None and found.verdict == "unclear" and found.mean != 0
@@ -179,16 +195,18 @@ class Comparison(Tabular):
         return notes
 
     def table(self) -> Table:
-        """The methods in order, each against the baseline or else against the lowest."""
+        """The methods in order, each against the baseline or else against the best."""
         reference = self.ranking[0] if self.baseline is None else self.baseline
-        rows = []
+        rows, recorded = [], single_numbers(self.studies[reference].values)
+        others = [each for each in recorded if each != self.metric]
         for name in self.ranking:
             study = self.studies[name]
-            own = [name, study.steps[-1], self._scores[name].mean]
-            rows.append(own + self._cells(name, reference))
+            own = [name, study.steps[-1], *(study.mean(each)[-1] for each in others)]
+            rows.append([*own, self._scores[name].mean, *self._cells(name, reference)])
         tested = ["ratio", "difference", f"{100 * self.confidence:g}% interval", "effect", "p", ""]
         title = f"Mean {self.metric} after {self._budget}, {study.seeds:,} seeds"
-        return Table(["method", "steps", self.metric, *tested], rows, title, self._notes(reference))
+        columns = ["method", "steps", *others, self.metric, *tested]
+        return Table(columns, rows, title, self._notes(reference))
 
     def to_dataframe(self) -> "DataFrame":
         """Every study's DataFrame in one, after a column `method`."""
@@ -208,6 +226,7 @@ class Comparison(Tabular):
 
         found = {
             "metric": self.metric,
+            "maximise": self.maximise,
             "budget": {self._budget.unit: self._budget.amount},
             "baseline": self.baseline,
             "confidence": self.confidence,

@@ -1,7 +1,9 @@
 """What sweeps and comparisons share: many methods, each run as a study and given one score."""
 
 import dataclasses
-from collections.abc import Sequence
+import functools
+import warnings
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +14,7 @@ from ..base.settings import count
 from ..base.trees import PyTree
 from ..core.arguments import MetricsLike, Steps
 from ..core.loop import checked_start, example_start
-from ..core.metrics import recorded_steps, resolve_metrics
+from ..core.metrics import own_names, recorded_steps, resolve_metrics
 from ..engines.base import Job
 from ..engines.memory import bytes_of, require_memory
 from ..methods.base import Method
@@ -25,6 +27,27 @@ from .side_by_side import runs_together
 
 _QUIET_SECONDS = 2.0
 LAST = slice(-1, None)
+
+
+Maximise = bool | str | Collection[str]
+
+
+def ranking_metric(defaults: Collection[str]) -> str:
+    """The perceptron records its error by default, since its objective says nothing."""
+    return next(name for name in ("gap", "error", "objective") if name in defaults)
+
+
+@dataclasses.dataclass(frozen=True)
+class Goal:
+    """The metric that ranks the methods, and which way."""
+
+    metric: str
+    maximise: bool
+
+    @property
+    def sign(self) -> int:
+        """Times this, lower is better."""
+        return -1 if self.maximise else 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,16 +67,19 @@ class Conditions:
                 "sweep and compare cannot run under jit, vmap or grad; use monte_carlo there."
             )
 
-    def scored(self) -> tuple[str, MetricsLike]:
-        """The metric that ranks the methods, and the metrics to record."""
+    @functools.cached_property
+    def names(self) -> tuple[str, ...]:
+        """The metrics to record. The first ranks the methods."""
         names = resolve_metrics(self.problem, example_start(self.x0), self.metrics).names
         if self.metrics is None:
-            # The perceptron records its error by default, since its objective says nothing.
-            name = next(name for name in ("gap", "error", "objective") if name in names)
-            return name, [name]
+            return (ranking_metric(names),)
         if not names:
             raise ValueError("metrics is empty, but its first entry ranks the methods; name one.")
-        return names[0], self.metrics
+        return names
+
+    @property
+    def own_names(self) -> tuple[str, ...]:
+        return own_names(self.problem, self.metrics)
 
     def _require_memory(
         self, methods: Sequence[Method], plan: dict[str, Any], metrics: MetricsLike
@@ -67,11 +93,11 @@ class Conditions:
         subject = f"{len(methods):,} studies of {seeds:,} seeds"
         require_memory(needed, subject, "use fewer settings, seeds or steps in `at`")
 
-    def run(self, methods: Sequence[Method], label: str) -> tuple[str, list[Study]]:
+    def run(self, methods: Sequence[Method], goal: Goal, label: str) -> list[Study]:
         from tqdm import tqdm
 
         plans = [self.budget.plan(self.problem, method, self.at) for method in methods]
-        (metric, metrics), studies = self.scored(), []
+        metrics, studies = self.names if self.metrics is None else self.metrics, []
         self._require_memory(methods, plans[0], metrics)
         quiet = {"delay": _QUIET_SECONDS, "leave": False, "disable": not self.options["progress"]}
         with tqdm(desc=label, total=len(methods), unit="study", **quiet) as bar:
@@ -79,13 +105,47 @@ class Conditions:
                 options: dict[str, Any] = plans[indices[0]] | self.options | {"metrics": metrics}
                 chosen = [methods[index] for index in indices]
                 studies += studies_side_by_side(self.problem, chosen, self.x0, **options)
-                if studies[0].values[metric].ndim != 2:
+                if studies[0].values[goal.metric].ndim != 2:
                     raise ValueError(
-                        f"metrics starts with {metric!r}, which is an array, but the first entry "
-                        "ranks the methods; put a single number first."
+                        f"metrics starts with {goal.metric!r}, which is an array, but the first "
+                        "entry ranks the methods; put a single number first."
                     )
                 bar.update(len(indices))
-        return metric, studies
+        if goal.metric in self.own_names and studies[0].steps[0] == 0:
+            _question_direction(goal, studies)
+        return studies
+
+
+def _question_direction(goal: Goal, studies: list[Study]) -> None:
+    """Training improves most runs, so a metric that mostly worsens is being read upside down."""
+    ends = np.array([study.mean(goal.metric)[[0, -1]] for study in studies])
+    changes = goal.sign * np.diff(ends[np.isfinite(ends).all(axis=1)])
+    if 2 * np.sum(changes > 0) > len(changes):
+        went, way_out = ("fell", "leave it out of") if goal.maximise else ("rose", "pass")
+        warnings.warn(
+            f"{goal.metric!r} {went} in most runs, which counts as getting worse; if that is "
+            f"progress, {way_out} maximise{'=True' * (not goal.maximise)}.",
+            stacklevel=4,
+        )
+
+
+def checked_goals(ranking: Sequence[str], maximise: Maximise, own: Collection[str]) -> list[Goal]:
+    """One for each of these metrics. Only the user's `own` can be ones to maximise."""
+    if isinstance(maximise, bool | np.bool_):
+        chosen = [name for name in ranking if name in own] or ranking[:1] if maximise else []
+    else:
+        chosen = (
+            list(maximise)
+            if np.iterable(maximise) and not isinstance(maximise, str)
+            else [maximise]
+        )
+    for name in chosen:
+        if name not in own:
+            raise ValueError(
+                f"maximise={maximise!r} asks for the highest {name!r}, which is not a function of "
+                "your own among the metrics; every built-in one is better when lower."
+            )
+    return [Goal(name, name in chosen) for name in ranking]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -114,9 +174,12 @@ class Score(Immutable):
             return float(self.exact if self.is_exact else self.seeds.mean())
 
 
-def score_of(study: Study, metric: str, *, prefers_exact: bool = False) -> Score:
+def score_of(study: Study, goal: Goal, *, prefers_exact: bool = False) -> Score:
+    metric = goal.metric
     last, rare = study._samples(metric)[:, -1], study._rare_paths(metric)
-    is_blurred = metric in ("gap", "distance_sq") and study.below_resolution(metric)[-1]
+    is_blurred = (
+        study._kind(metric) in ("gap", "distance_sq") and study.below_resolution(metric)[-1]
+    )
     is_wanted = prefers_exact and not is_blurred and np.isfinite(last).all()
     exact, unstable = (
         float((rare.exact if is_wanted else rare.correction)[-1]),
@@ -125,5 +188,5 @@ def score_of(study: Study, metric: str, *, prefers_exact: bool = False) -> Score
     is_sampled = bool(np.isnan(exact))
     is_unbounded = bool(unstable and unstable.lasts) or has_infinite_noise(study.setup)
     is_doubtful = is_sampled and bool(rare.in_doubt[-1] or is_unbounded)
-    seeds = np.where(np.isfinite(last), last, np.inf)
+    seeds = np.where(np.isfinite(last), last, goal.sign * np.inf)
     return Score(seeds, exact, is_doubtful, is_sampled and bool(is_blurred))

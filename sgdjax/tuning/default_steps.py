@@ -76,10 +76,19 @@ def first_gain(
     All candidates make one pass at a constant step over the same random `examples`, in a single
     vectorised run, and are scored by the objective on those examples.
 
+    Source: Bottou (2012).
+
     Args:
         make_method: builds the method from a step size, and so sets the batch size.
         candidates: by default the powers of two from 2⁻⁴⁰ to 2¹⁶. Those with step·l2 >= 1 are
             left out.
+
+    Returns:
+        The step size. A subsample can miss a rare row of huge norm, so standardise the features.
+
+    Examples:
+        >>> gain = sj.first_gain(problem, key=key)
+        >>> method = sj.SGD(sj.schedules.bottou(gain, problem.l2))
     """
     require_problem(problem)
     if not callable(make_method):
@@ -151,17 +160,20 @@ def _accepted(problem: Problem, make_method: MakeMethod, steps: Iterable[float])
     return found
 
 
-def tuning_grid(problem: Problem, make_method: MakeMethod) -> list[float]:
+def tuning_grid(problem: Problem, make_method: MakeMethod, key: jax.Array) -> list[float]:
     """Nine step sizes over four decades, around one that suits the size of the rows."""
     method, norm_sq = make_method(1.0), _typical_curvature(problem)
     if isinstance(method, Optax):
         import optax
 
         # These divide the gradient by its own size, so a step is a distance in x.
-        centre = (0.3 if method.optimiser is optax.adagrad else 0.01) / np.sqrt(norm_sq)
+        known = {optax.adagrad: 0.3, optax.adam: 0.01, optax.rmsprop: 0.01}
+        centre = known.get(method.optimiser, 0) / np.sqrt(norm_sq)
     else:
         centre = (3 if method.sampler is None else 0.3) / (norm_sq + problem.l2)
     centre *= 1 if method.sampler is None else np.sqrt(method.sampler.batch_size)
+    # The units of any other optimiser's step are unknown, so a trial finds them.
+    centre = centre or first_gain(problem, key=key, make_method=make_method)
     steps = (float(f"{step:.2g}") for step in centre * _HALF_DECADES)
     return _accepted(problem, make_method, steps)
 

@@ -7,6 +7,7 @@ import numbers
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+import jax
 import numpy as np
 
 from ..base.tables import format_cell
@@ -15,8 +16,10 @@ from ..core.loop import checked_method
 from ..methods.base import Method
 from ..methods.optax_method import Optax, as_method
 from ..problems.base import Problem
+from ..sampling import Cyclic, Reshuffle, Sampler, ShuffleOnce, WithoutReplacement, WithReplacement
 
 MAX_SETTINGS = 100_000
+_RESIZABLE = (WithReplacement, WithoutReplacement, Reshuffle, ShuffleOnce, Cyclic)
 
 Grid = dict[str, tuple[Any, ...]]
 GridLike = Iterable[object] | Mapping[str, Iterable[object]]
@@ -73,13 +76,33 @@ def settings_of(grid: Grid) -> list[dict[str, Any]]:
     return [dict(zip(grid, values, strict=True)) for values in itertools.product(*grid.values())]
 
 
-def methods_of(problem: Problem, make_method: Factory, grid: Grid) -> list[Method]:
+def with_batch_size(problem: Problem, method: object, batch_size: int | None) -> Method:
+    """A method that draws one example a step now draws this many. A full batch stays full."""
+    checked = checked_method(problem, method)
+    if batch_size is None or checked.sampler is None:
+        return checked
+
+    def resized(node: Any) -> Any:
+        return type(node)(batch_size) if type(node) in _RESIZABLE and node.batch_size == 1 else node
+
+    checked = jax.tree.map(resized, checked, is_leaf=lambda node: isinstance(node, Sampler))
+    if checked.sampler.batch_size != batch_size:
+        raise ValueError(
+            f"batch_size={batch_size!r} cannot replace that of {checked.sampler!r}; give the "
+            "sampler this size yourself, or leave batch_size out."
+        )
+    return checked_method(problem, checked)
+
+
+def methods_of(
+    problem: Problem, make_method: Factory, grid: Grid, batch_size: int | None
+) -> list[Method]:
     def build(setting: dict[str, Any]) -> Method:
         built = make_method(**setting)
         if as_method(built) is not built:
             # A finished transformation hides its numbers from `jit`; its factory does not.
             built = Optax(make_method, **setting)
-        return checked_method(problem, built)
+        return with_batch_size(problem, built, batch_size)
 
     return [build(setting) for setting in settings_of(grid)]
 

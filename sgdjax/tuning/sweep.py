@@ -17,7 +17,7 @@ from ..studies.frames import labelled_frame
 from ..studies.statistics import hall_interval
 from ..studies.study import Study
 from .budget import Budget, checked_budget
-from .conditions import LAST, Conditions, Score, score_of
+from .conditions import LAST, Conditions, Goal, Maximise, Score, checked_goals, score_of
 from .grid import (
     Factory,
     Grid,
@@ -43,17 +43,23 @@ class Sweep(Tabular):
     Attributes:
         grid: the values of each keyword.
         studies: one for each of `settings`.
-        metric: the metric whose final mean ranks the settings; lower is better.
+        metric: the metric whose final mean ranks the settings.
+        maximise: whether higher is better.
     """
 
     grid: Grid
     studies: tuple[Study, ...]
     metric: str
+    maximise: bool
     _budget: Budget
     _scores: list[Score] = dataclasses.field(init=False)
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "_scores", [score_of(each, self.metric) for each in self.studies])
+        object.__setattr__(self, "_scores", [score_of(each, self._goal) for each in self.studies])
+
+    @property
+    def _goal(self) -> Goal:
+        return Goal(self.metric, self.maximise)
 
     @property
     def settings(self) -> list[dict[str, Any]]:
@@ -61,17 +67,20 @@ class Sweep(Tabular):
         return settings_of(self.grid)
 
     def mean(self, name: str | None = None) -> np.ndarray:
-        """A metric's final mean, with an axis for each keyword; infinite if a seed diverged.
+        """A metric's final mean, with an axis for each keyword.
 
-        Where rare paths carry a mean and the problem has an exact one, that takes its place.
+        It is infinite if a seed diverged, and negative then if the metric is maximised. Where
+        rare paths carry a mean and the problem has an exact one, that takes its place.
         """
-        scores = self._scores if name is None else [score_of(each, name) for each in self.studies]
+        scores = self._scores
+        if name not in (None, self.metric):
+            scores = [score_of(each, Goal(str(name), False)) for each in self.studies]
         means = [score.mean for score in scores]
         return np.reshape(means, [len(values) for values in self.grid.values()])
 
     @functools.cached_property
     def _best_index(self) -> int:
-        means, settings = self.mean().ravel(), self.settings
+        means, settings = self._goal.sign * self.mean().ravel(), self.settings
         if not np.isfinite(means).any():
             raise ValueError(
                 f"every setting of the grid ended with a {self.metric} that is not finite, so "
@@ -82,7 +91,7 @@ class Sweep(Tabular):
 
     @property
     def best(self) -> dict[str, Any]:
-        """The setting with the lowest final mean. Raises `ValueError` if none has a finite one."""
+        """The setting with the best final mean. Raises `ValueError` if none has a finite one."""
         return self.settings[self._best_index]
 
     @property
@@ -110,7 +119,7 @@ class Sweep(Tabular):
         means, settings, seeds = self.mean().ravel(), self.settings, self.studies[0].seeds
         best = self._best_index if np.isfinite(means).any() else None
         rows, warned = [], {}
-        for index in np.sort(np.argsort(means, kind="stable")[:_ROWS]):
+        for index in np.sort(np.argsort(self._goal.sign * means, kind="stable")[:_ROWS]):
             study, score = self.studies[index], self._scores[index]
             lost, unstable = int(study.diverged.sum()), study._instability()
             remarks = {
@@ -134,7 +143,11 @@ class Sweep(Tabular):
         else:
             notes = [f"Best: {in_words(self.best)}.", *self._edge_notes()]
         if warned:
-            notes.append(warned[min(warned, key=lambda index: (index != best, means[index]))])
+            notes.append(
+                warned[
+                    min(warned, key=lambda index: (index != best, self._goal.sign * means[index]))
+                ]
+            )
         if any(score.is_exact for score in self._scores):
             notes.append("Exact: rare paths carry that mean, so it is computed and not sampled.")
         if len(rows) < len(means):
@@ -160,6 +173,8 @@ def sweep(
     at: Steps | None = None,
     metrics: MetricsLike = None,
     seeds: int = 256,
+    maximise: Maximise = False,
+    batch_size: int | None = None,
     backend: str = "auto",
     devices: Devices = None,
     progress: bool = True,
@@ -177,16 +192,21 @@ def sweep(
         steps, gradients: the budget, of which you give one. With `gradients`, each setting takes
             as many steps as that number of single-example gradients pays for.
         at: where to record, in the budget's unit. The end is always recorded.
-        metrics: as for `run`. The first ranks the settings, lower being better. By default it is
-            the gap, or the objective where the optimum is unknown.
+        metrics: as for `run`. The first ranks the settings. By default it is the gap, or the
+            objective where the optimum is unknown.
+        maximise: True if higher is better, as for an accuracy.
+        batch_size: for methods that would draw one example a step.
 
-    Example:
-        >>> found = sweep(problem, SGD, grid=[0.001, 0.01, 0.1], key=key, steps=1000)
-        >>> found.best
+    Returns:
+        A `Sweep`.
+
+    Examples:
+        >>> sj.sweep(problem, sj.SGD, grid=[0.0001, 0.01, 1.0], key=key, steps=1000).best
         {'step_size': 0.01}
     """
     budget, axes = checked_budget(steps, gradients), checked_grid("grid", grid, make_method)
     options = {"key": key, "seeds": seeds, "backend": backend, "devices": devices}
     conditions = Conditions(problem, x0, budget, at, metrics, options | {"progress": progress})
-    metric, studies = conditions.run(methods_of(problem, make_method, axes), "sweep")
-    return Sweep(axes, tuple(studies), metric, budget)
+    (goal,) = checked_goals(conditions.names[:1], maximise, conditions.own_names)
+    studies = conditions.run(methods_of(problem, make_method, axes, batch_size), goal, "sweep")
+    return Sweep(axes, tuple(studies), goal.metric, goal.maximise, budget)

@@ -76,7 +76,7 @@ def cancer():
     return sj.Logistic(data.features, data.targets, l2=L2)
 
 
-@pytest.mark.parametrize("float64", [False, True])
+@pytest.mark.parametrize("float64", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_true_sgd_passes_for_twenty_keys_and_every_planted_bug_is_named(float64):
     with jax.enable_x64(float64):
         problem, claim = cancer(), sj.SGD(STEP)

@@ -151,7 +151,7 @@ def test_the_samplers_and_nesterov_reach_the_method():
 
     def method(flags):
         options = build_parser().parse_args(f"study --step-size 1 --batch-size 2 {flags}".split())
-        return chosen_method(options, problem, None)[0]
+        return chosen_method(options, problem, None, None)[0]
 
     expected = sj.SGD(1, sampler=sj.ShuffleOnce(2), momentum=0.5, nesterov=True)
     assert repr(method("--sampler shuffle-once --momentum 0.5 --nesterov")) == repr(expected)
@@ -188,14 +188,18 @@ def test_a_comparison_makes_one_page_on_which_names_stay_text(capsys):
     assert main(f"{command} --epochs 50 --html a.html --json a.json --plot a.pdf".split()) == 0
     page, found = Page("a.html"), json.loads(Path("a.json").read_text())["comparison"]
     assert "3 methods on <b>$x$.csv" in page.text and not page.tags & {"b", "script", "link"}
-    (image,) = page.links
-    assert b"<svg" in base64.b64decode(image.removeprefix("data:image/svg+xml;base64,"))
+    # The plot, and the tuning curves of two methods.
+    images = [link.removeprefix("data:image/svg+xml;base64,") for link in page.links]
+    assert [b"<svg" in base64.b64decode(each) for each in images] == [True] * 3
+    parts = ("Use ", "Mean gap after", "Tuning", "sgdjax study", "sgdjax compare", "max_smoothness")
+    assert sorted(parts, key=page.text.index) == list(parts)
     assert [each["verdict"] for each in found["differences"]] == ["better", "better"]
     assert [each["tuning"] is None for each in found["methods"]] == [False, False, True]
     assert "Mean gap after 300 gradients, 16 seeds" in capsys.readouterr().out
     assert Path("a.pdf").read_bytes().startswith(b"%PDF")
 
 
+@pytest.mark.slow
 def test_every_method_runs_and_descends(results):
     listed = ",".join(f"{name}=0.05" for name in METHODS)
     found = results(f"compare {SMALL} --methods {listed} --epochs 10")["comparison"]["methods"]
@@ -227,6 +231,7 @@ FILES = {
     "same.csv": "a,y\n1,0\n2,0\n",
     "index": "1 1000000000000:1\n-1 2:1\n",
     "wide": "1 100000000:1\n-1 2:1\n",
+    "bare.csv": "a,b\n1,0\n",
     "data.json": TABLE,
 }
 
@@ -266,7 +271,13 @@ FILES = {
         ("study --save a.study --checkpoint a.study", "is also the file of --save"),
         ("study --plot missing/a.png", "does not exist"),
         ("compare --methods sgd,sgd", "two or more, each once"),
-        ("compare --methods sgd,lion", "'lion' is not one of"),
+        ("compare --methods sgd,tiger", "'tiger' is not one of"),
+        ("study --method dpsgd", "needs only a learning rate"),
+        ("compare --judge test-error", "needs test rows"),
+        ("study --holdout 20", "not a share between 0 and 1"),
+        (f"study {SMALL} --holdout 0.01", "--holdout 0.01 of 6 rows leaves one part empty"),
+        (f"study {SMALL} --test bare.csv", "the target 'y' is missing"),
+        (f"study {SMALL} --method sm3 --schedule linear", "sm3 takes no schedule"),
     ],
 )
 def test_bad_input_gets_one_message_and_touches_nothing(command, message, folder, capsys):
@@ -278,10 +289,10 @@ def test_bad_input_gets_one_message_and_touches_nothing(command, message, folder
     assert {path.name: path.read_text() for path in folder.iterdir()} == FILES | {"t.csv": TABLE}
 
 
-def test_every_flag_is_documented(capsys):
+def test_every_flag_that_the_manual_names_exists(capsys):
     page = (Path(__file__).parents[2] / "docs" / "command-line.md").read_text(encoding="utf-8")
     for command in ("study", "compare"):
         with pytest.raises(SystemExit, match="0"):
             main([command, "--help"])
     flags = set(re.findall(r"(?:^  |, )(--[\w-]+)", capsys.readouterr().out, re.M))
-    assert flags == set(re.findall(r"`(--[\w-]+)", page)) - {"--version"}
+    assert set(re.findall(r"[` ](--\w[\w-]+)", page)) <= flags

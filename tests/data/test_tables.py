@@ -156,7 +156,7 @@ def test_text_stays_text_in_a_test_table_that_has_only_digits(load):
     ("text", "options", "message"),
     [
         ("mass,kind\n1,cat\n", {}, "like= needs 'colour'"),
-        ("mass,colour\n1,red\n", {}, "like= has the target 'kind'"),
+        ("mass,colour\n1,red\n", {"target": "kind"}, "no such column"),
         ("mass,colour,kind\nbig,red,cat\n", {}, "'mass' is numeric but holds 'big'"),
         ("1,cat\n2,cat\n", {}, "no header and 2 columns"),
         (CLEAN, {"columns": ["mass"]}, "differs from those of like="),

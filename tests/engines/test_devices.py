@@ -39,6 +39,7 @@ def alone():
     return numbers(linear("general"))
 
 
+@pytest.mark.slow
 def test_four_devices(tmp_path, alone):
     (found,) = run_workers("four_devices", tmp_path, [])
     assert found["shards"] == [[2, 2, 2, 2]]  # seven seeds and one of padding
@@ -50,6 +51,7 @@ def test_four_devices(tmp_path, alone):
     assert_same(found["traced"], with_fewer_seeds_than_devices)
 
 
+@pytest.mark.slow
 def test_two_processes(tmp_path, alone):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

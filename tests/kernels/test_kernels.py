@@ -134,7 +134,7 @@ def test_an_exponential_average_catches_up_on_columns_that_were_long_unused(deca
     problem = sj.LeastSquares(sp.eye_array(200), np.arange(200.0), l2=0.01, storage="sparse")
     method, x, average = sj.Averaged(sgd(0.5, sj.Cyclic), decay=decay), *np.zeros((2, 200))
     for step in range(500):
-        x = 0.995 * x - 0.5 * (x - problem.targets) * (np.arange(200) == step % 200)
+        x = 0.995 * x - 0.5 * (x - np.arange(200)) * (np.arange(200) == step % 200)
         average = decay * average + (1 - decay) * x
     options = {"key": KEY, "steps": 500, "seeds": 1, "metrics": [], "backend": "fused"}
     found = [sj.monte_carlo(problem, method, at=at, **options).x[0] for at in ([0], range(501))]

@@ -60,7 +60,7 @@ class Polyak(sj.Method):
     def update(self, problem, x, memory, batch):
         value, gradient = jax.value_and_grad(problem.batch_value)(x, batch)
         size = jnp.minimum(value / (4 * jnp.vdot(gradient, gradient)), memory["longest"])
-        rises = memory["rises"] + (problem.batch_value(x - 30 * gradient, batch) > value)
+        rises = memory["rises"] + jnp.int32(problem.batch_value(x - 30 * gradient, batch) > value)
         moved = x - size / (1 + rises.astype(x.dtype)) * gradient
         return moved, {"longest": jnp.abs(moved).max(), "rises": rises}
 

@@ -70,7 +70,8 @@ def test_an_optimiser_equals_a_hand_written_loop(x64, name):
         parameters, state = carry
         value, grad = jax.value_and_grad(loss)(parameters)
         extras = {"value": value, "grad": grad, "value_fn": loss}
-        updates, state = optimiser.update(grad, state, parameters, **extras)
+        with jax.numpy_dtype_promotion("standard"):
+            updates, state = optimiser.update(grad, state, parameters, **extras)
         return (optax.apply_updates(parameters, updates), state), None
 
     @jax.jit

@@ -27,7 +27,8 @@ def by_hand(optimiser, extras=lambda objective: {}):
     def train(carry, example):
         x, state = carry
         given = extras(lambda x: loss(x, example))
-        updates, state = optimiser.update(jax.grad(loss)(x, example), state, x, **given)
+        with jax.numpy_dtype_promotion("standard"):
+            updates, state = optimiser.update(jax.grad(loss)(x, example), state, x, **given)
         return (optax.apply_updates(x, updates), state), None
 
     x0 = jax.tree.map(jnp.asarray, X0)

@@ -70,7 +70,8 @@ def test_projected_adam_is_the_optax_loop():
     state, update = adam.init(x), jax.jit(adam.update)
     for rows in ROWS:
         x = np.asarray(x)
-        move, state = update(logistic_gradient(x, rows) + 0.1 * x, state)
+        with jax.numpy_dtype_promotion("standard"):
+            move, state = update(logistic_gradient(x, rows) + 0.1 * x, state)
         x = np.maximum(x + move, 0)
     method = sj.Optax(adam, projection=optax.projections.projection_non_negative)
     np.testing.assert_allclose(last(method), x, atol=1e-5)

@@ -107,7 +107,7 @@ def test_linen_batch_norm_matches_a_plain_loop_and_metrics_see_its_state(tmp_pat
         variables["params"] = optax.apply_updates(variables["params"], updates)
     assert study.resumed_from == 5
     assert_same(study.model(1), variables)
-    assert study["linen_error"][1, -1] == pytest.approx(linen_error(variables), rel=1e-3)
+    assert study["linen_error"][1, -1] == pytest.approx(float(linen_error(variables)), rel=1e-3)
 
 
 class NnxNet(nnx.Module):
@@ -141,7 +141,7 @@ def test_nnx_batch_norm_and_dropout_match_a_plain_loop(tmp_path):
     for batch in batches(1):
         train(model, optimiser, batch)
     assert_same(study.model(1), model)
-    assert study["nnx_error"][1, -1] == pytest.approx(nnx_error(model), rel=1e-3)
+    assert study["nnx_error"][1, -1] == pytest.approx(float(nnx_error(model)), rel=1e-3)
     assert study.model(1).drop.rngs.count[...] == STEPS
     assert start.drop.rngs.count[...] == 0
     # One model is given, and yet each seed drops other units.

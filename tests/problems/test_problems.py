@@ -240,7 +240,7 @@ def test_any_two_labels_give_one_objective(labels):
     predicted = np.where(FEATURES @ START > 0, labels[1], labels[0])
     np.testing.assert_array_equal(problem.predict(START), predicted)
     only_high = problem.with_data(FEATURES[:1], [labels[1]])
-    assert only_high.error(START) == (FEATURES[0] @ START <= 0)
+    assert float(only_high.error(START)) == (FEATURES[0] @ START <= 0)
 
 
 def test_logistic_loss_survives_huge_margins():

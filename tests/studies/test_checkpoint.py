@@ -101,6 +101,7 @@ sj.monte_carlo(
 """
 
 
+@pytest.mark.slow
 def test_a_killed_process_is_carried_on_by_another(path, tmp_path):
     np.savez(tmp_path / "data.npz", features=FEATURES, labels=LABELS)
     with subprocess.Popen([sys.executable, "-c", KILLED, path, tmp_path / "data.npz"]) as child:

@@ -218,6 +218,7 @@ print(*study["gap"].shape, kilobytes("VmHWM") - imports)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.slow
 def test_a_hundred_thousand_seeds_fit_in_a_gigabyte():
     printed = subprocess.run([sys.executable, "-c", MANY_SEEDS], capture_output=True, check=True)
     seeds, recorded, kilobytes = map(int, printed.stdout.split())

@@ -58,6 +58,7 @@ def methods_for(problem, generator):
     yield sj.SGD(sj.schedules.decreasing(6 * steepest, 4 * steepest), momentum=slowing_momentum)
 
 
+@pytest.mark.slow
 def test_no_bound_is_exceeded_by_the_exact_expectation():
     closest, bases = {}, set()
     for seed in range(20):

@@ -181,8 +181,8 @@ def test_other_problems_and_methods_are_refused_with_the_reason():
     ]:
         with pytest.raises(sj.HypothesesNotMet, match=reason):
             sj.exact(problem, method, steps=3)
-    with pytest.raises(sj.HypothesesNotMet, match="momentum"):
-        sj.noise_floor(plain, sj.SGD(0.1, momentum=0.5))
+    with pytest.raises(sj.HypothesesNotMet, match="averages"):
+        sj.noise_floor(plain, sj.Averaged(sj.SGD(0.1)))
 
 
 def test_predictions_are_the_limits_of_the_exact_curve():

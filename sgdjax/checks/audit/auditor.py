@@ -1,4 +1,4 @@
-"""`audit`: is a method really the SGD that it is claimed to be?"""
+"""`audit`: is a method really the one that it is claimed to be?"""
 
 import dataclasses
 from typing import Any
@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from ...base import hashing
+from ...base.guarantees import HypothesesNotMet
 from ...base.precision import is_traced, is_tracing
 from ...base.settings import count
 from ...base.tables import Table, Tabular
@@ -14,9 +15,12 @@ from ...base.trees import PyTree
 from ...core.arguments import MethodLike
 from ...core.loop import checked_method, checked_start, initial_state
 from ...methods.base import Method, declared_recursion
+from ...methods.optax_method import Optax, as_method
 from ...problems.base import Problem, constants
+from ...sampling import Sampler
 from ..assertions import assert_on_host, assert_true
 from ..claims import checked_level
+from ..lockstep import convention_note, follow, trail_findings
 from .findings import step_findings
 from .rows import draw_many, row_findings
 from .steps import AUDITED_OPTIONS, compare_moves, draw_count
@@ -32,18 +36,35 @@ class Audit(Tabular):
 
     findings: tuple[str, ...]
     notes: tuple[str, ...]
+    _failure: str
 
     @property
     def ok(self) -> bool:
         return not self.findings
 
     def table(self) -> Table:
-        title = (
-            "The method is not the claimed SGD."
-            if self.findings
-            else "No departure from the claim."
-        )
+        title = self._failure if self.findings else "No departure from the claim."
         return Table((), (), title, [*(f"- {each}" for each in self.findings), *self.notes])
+
+
+def _checked_claim(problem: Problem, claim: Any, sampler: Sampler | None) -> Method:
+    try:
+        checked = as_method(claim)
+    except TypeError:
+        raise TypeError(
+            f"claim={claim!r:.60} is not a method; pass one such as SGD(0.1) or optax.adam(1e-3)."
+        ) from None
+    # A bare transformation claims nothing about the rows.
+    return checked_method(problem, checked if checked is claim else Optax(claim, sampler=sampler))
+
+
+def _has_equation(problem: Problem, claim: Method) -> bool:
+    """Is its step known here, so that its own code need not be trusted?"""
+    try:
+        declared_recursion(problem, claim).require_only(*AUDITED_OPTIONS)
+    except HypothesesNotMet:
+        return False
+    return claim.sampler is not None
 
 
 class _Auditor:
@@ -53,18 +74,19 @@ class _Auditor:
         self, problem: Problem, method: MethodLike, x0: PyTree, claim: Any, steps: int, level: float
     ):
         self.problem, self.method = problem, checked_method(problem, method)
-        is_sampled = isinstance(claim, Method) and claim.sampler is not None
-        if not is_sampled or claim.recursion(problem) is None:
-            raise TypeError(f"claim={claim!r} is not an SGD; pass one such as SGD(0.1).")
-        declared_recursion(problem, claim).require_only(*AUDITED_OPTIONS)
-        self.start, self.level = checked_start(x0), checked_level(level)
+        self.x0, self.start, self.level = x0, checked_start(x0), checked_level(level)
         steps, length, sampler = count("steps", steps, 0), problem.num_examples, self.method.sampler
-        self.claim = claim = checked_method(problem, claim)
-        claimed = claim.sampler.sizes(steps + 1, length)
-        self.mismatch = ""
-        if sampler is None:
-            self.mismatch = "The method uses every example at every step, and the claim samples."
+        self.claim = claim = _checked_claim(problem, claim, sampler)
+        self.by_equation, self.steps, self.mismatch = _has_equation(problem, claim), steps, ""
+        self.failure = f"The method is not the claimed {'SGD' if self.by_equation else 'one'}."
+        if sampler is None or claim.sampler is None:
+            if sampler is not claim.sampler:
+                whole, other = ("method", "claim") if sampler is None else ("claim", "method")
+                self.mismatch = (
+                    f"The {whole} uses every example at every step, and the {other} samples."
+                )
             return
+        claimed = claim.sampler.sizes(steps + 1, length)
         sizes = sampler.sizes(steps + 1, length)
         if (sizes != claimed).any():
             step = int((sizes != claimed).argmax())
@@ -73,7 +95,9 @@ class _Auditor:
                 f"{claimed[step]:,}."
             )
         if sampler.grows and sizes.max() > _LARGEST_BATCH:
-            steps = int((sizes > _LARGEST_BATCH).argmax())
+            self.steps = steps = int((sizes > _LARGEST_BATCH).argmax())
+        if not self.by_equation:
+            return
         spaced = np.rint(np.geomspace(1, max(steps, 1), _STATES - 1))
         self.at = np.union1d([0], spaced[spaced <= steps]).astype(np.int32)
         known = constants(problem) if problem.is_smooth else None
@@ -90,8 +114,11 @@ class _Auditor:
         first, second, third = jax.random.split(hashing.as_key(hashing.bits_of_key(key)), 3)
         length, claimed = self.problem.num_examples, self.claim.sampler
         methods = (self.problem, self.method, self.claim)
-        moves = compare_moves(*methods, self.start, first, self.at, self.smoothness)
-        if not self.problem.has_rows:
+        if self.by_equation:
+            moves = compare_moves(*methods, self.start, first, self.at, self.smoothness)
+        else:
+            moves = follow(*methods, self.start, first, self.steps)
+        if not self.problem.has_rows or claimed is None:
             return (moves,)
         with jax.core.eval_context():
             is_order = claimed.variance_factors(1, length) is None
@@ -100,28 +127,37 @@ class _Auditor:
 
     def judge(self, evidence: Any) -> Audit:
         if self.mismatch:
-            return Audit((self.mismatch,), ())
+            return Audit((self.mismatch,), (), self.failure)
         moves, *rows = evidence
         length, level = self.problem.num_examples, self.level / 2
-        findings = (
-            *step_findings(moves, self.draws, self.is_complete, level),
-            *(
-                row_findings(rows[0], rows[1], rows[2], length, self.claim.sampler, level)
-                if rows
-                else ()
-            ),
-        )
         is_usable = np.isfinite(moves.rounding)
-        tried = f"all {length:,} examples" if self.is_complete else f"{self.draws} random batches"
-        notes = [
-            f"Took the real step on {tried} from {is_usable.sum()} states up to step "
-            f"{moves.step.max():,.0f}{f', and tested {rows[0].size:,} drawn rows' if rows else ''}."
-        ]
+        if self.by_equation:
+            findings = list(step_findings(moves, self.draws, self.is_complete, level))
+            tried = (
+                f"all {length:,} examples" if self.is_complete else f"{self.draws} random batches"
+            )
+            done = (
+                f"Took the real step on {tried} from {is_usable.sum()} states up to step "
+                f"{moves.step.max():,.0f}"
+            )
+            steps = moves.step
+        else:
+            findings, steps = trail_findings(moves), np.indices(is_usable.shape)[1]
+            done = f"Set {is_usable.sum():,} steps beside the claim's, on the same rows and keys"
+        if rows:
+            findings += row_findings(rows[0], rows[1], rows[2], length, self.claim.sampler, level)
+        notes = [f"{done}{f', and tested {rows[0].size:,} drawn rows' if rows else ''}."]
         if not is_usable.all():
-            notes.append(f"A path diverged by step {moves.step[~is_usable].min():,.0f}.")
-        if self.smoothness is None:
+            notes.append(f"A path diverged by step {steps[~is_usable].min():,.0f}.")
+        if self.by_equation and self.smoothness is None:
             notes.append("The descent lemma was left out, since no smoothness constant is known.")
-        return Audit(findings, tuple(notes))
+        return Audit(tuple(findings), tuple(notes), self.failure)
+
+    def explained(self, evidence: Any) -> Audit:
+        found = self.judge(jax.device_get(evidence))
+        methods = (self.problem, self.method, self.claim)
+        cause = "" if found.ok else convention_note(*methods, self.x0, self.steps)
+        return Audit((*found.findings, cause), found.notes, self.failure) if cause else found
 
 
 def audit(
@@ -129,25 +165,37 @@ def audit(
     method: MethodLike,
     x0: PyTree | None = None,
     *,
-    claim: Method,
+    claim: MethodLike,
     key: jax.Array,
     steps: int = 1000,
     level: float = 1e-6,
 ) -> Audit:
-    """Is `method` really the SGD that `claim` describes? The result has `.ok` and `.findings`.
+    """Is `method` really the one that `claim` describes? The result has `.ok` and `.findings`.
 
-    At states along the method's own paths, its real step is taken on every example (or on random
-    batches), and its mean and variance are compared with the claim's, and the next objective
-    with the descent lemma. The sampler's rows are tested for uniformity and independence.
+    A claimed SGD is known by its equation. At states along the method's own paths, the real step
+    is taken on every example (or on random batches), and its mean and variance are compared with
+    the claim's, and the next objective with the descent lemma. Any other claim is run beside the
+    method, from the same points with the same rows and keys, and each step must match up to
+    rounding. Either way, the sampler's rows are tested against the claim's.
 
     Args:
+        claim: any method. A bare optax optimiser takes the method's sampler.
         steps: how far to follow the paths. A departure that begins later is not seen.
         level: roughly the chance that a statistical test fails a right method.
+
+    Returns:
+        An `Audit`.
+
+    Examples:
+        >>> forgetful = optax.rmsprop(0.01, decay=0.999, eps_in_sqrt=False)
+        >>> found = sj.audit(problem, forgetful, claim=optax.adam(0.01, b1=0.0), key=key)
+        >>> found.findings[0][:49]
+        'At step 0, the step is 31.6 times the claimed one'
     """
     if is_tracing():
         raise TypeError("audit is traced; call it outside jit, or use assert_passes_audit.")
     auditor = _Auditor(problem, method, x0, claim, steps, level)
-    return auditor.judge(jax.device_get(auditor.gather(key)))
+    return auditor.explained(auditor.gather(key))
 
 
 def assert_passes_audit(
@@ -155,17 +203,21 @@ def assert_passes_audit(
     method: MethodLike,
     x0: PyTree | None = None,
     *,
-    claim: Method,
+    claim: MethodLike,
     key: jax.Array,
     steps: int = 1000,
     level: float = 1e-6,
 ) -> None:
-    """`audit` as a chex assertion. Under `chex.chexify`, the key and `x0` may be traced."""
+    """`audit` as a chex assertion. Under `chex.chexify`, the key and `x0` may be traced.
+
+    Examples:
+        >>> sj.assert_passes_audit(problem, optax.sgd(0.01), claim=sj.SGD(0.01), key=key)
+    """
     with jax.core.eval_context():
         auditor = _Auditor(problem, method, x0, claim, steps, level)
-    evidence, message = auditor.gather(key), "The method is not the claimed SGD."
+    evidence = auditor.gather(key)
     if is_traced(evidence):
         holds = lambda values: auditor.judge(jax.tree.map(np.asarray, values)).ok  # noqa: E731
-        return assert_on_host(holds, evidence, f"{message} audit() outside jit says how.")
-    result = auditor.judge(jax.device_get(evidence))
-    return assert_true(result.ok, " ".join([message, *result.findings]))
+        return assert_on_host(holds, evidence, f"{auditor.failure} audit() outside jit says how.")
+    result = auditor.explained(evidence)
+    return assert_true(result.ok, " ".join([*result.findings, auditor.failure]))

@@ -62,8 +62,10 @@ def band(given: Given) -> Bound:
 
     For SGD on a linear learner, with any steps up to 1/l2 if the loss has a bounded slope.
 
-    Example:
-        >>> bound = bounds.band(Logistic([[1.0], [2.0], [-1.0]], [1, 0, 0], l2=0.1), SGD(0.1))
+    Source: the manual has the proof; its logistic cap is that of Jaakkola and Jordan (2000).
+
+    Examples:
+        >>> bound = sj.bounds.band(problem, sj.SGD(0.005))
         >>> bool(bound.lower(10) < bound(10) < np.inf)
         True
     """
@@ -86,8 +88,10 @@ def tail_mean(given: Given) -> Bound:
 
     It has the hypotheses of `band`, and reaches the noise floor sooner.
 
-    Example:
-        >>> bounds.tail_mean(Logistic([[1.0], [2.0], [-1.0]], [1, 0, 0], l2=0.1), SGD(0.1)).metric
+    Source: the manual has the proof.
+
+    Examples:
+        >>> sj.bounds.tail_mean(problem, sj.SGD(0.005)).metric
         'tail_gap'
     """
     run = run_of(given)

@@ -28,14 +28,28 @@ def _contracting_distance(given: Given) -> Bound:
 
 @theorem
 def distance(given: Given) -> Bound:
-    """r_{k+1} ≤ (1 - α_kγ)·r_k + 2α_k²·c_k·σ*², for convex examples and α_k ≤ 1/(2L_c)."""
+    """r_{k+1} ≤ (1 - α_kγ)·r_k + 2α_k²·c_k·σ*², for convex examples and α_k ≤ 1/(2L_c).
+
+    Source: Needell, Srebro and Ward (2014); Gower and others (2019).
+
+    Examples:
+        >>> sj.bounds.distance(problem, sj.SGD(0.001)).metric
+        'distance_sq'
+    """
     plain_sgd(given)
     return _contracting_distance(given)
 
 
 @theorem
 def gap_from_distance(given: Given) -> Bound:
-    """δ_k ≤ L·r_k/2, with r_k from `distance` or `variance_reduced`. It needs a smooth f."""
+    """δ_k ≤ L·r_k/2, with r_k from `distance` or `variance_reduced`. It needs a smooth f.
+
+    Source: Nesterov (2004), for that inequality.
+
+    Examples:
+        >>> sj.bounds.gap_from_distance(problem, sj.SGD(0.001)).metric
+        'gap'
+    """
     require(not given.problem.has_l1, "the problem has an l1 penalty")
     is_reduced = "variance_reduction" in given.recursion.options
     bound = (variance_reduced if is_reduced else distance).prove(given)
@@ -45,7 +59,14 @@ def gap_from_distance(given: Given) -> Bound:
 
 @theorem
 def convex_average(given: Given) -> Bound:
-    """The mean of X^0..X^k has δ ≤ r_0/(α(k+1)) + 2αcσ*². For convex examples and α ≤ 1/(4L_c)."""
+    """The mean of X^0..X^k has δ ≤ r_0/(α(k+1)) + 2αcσ*². For convex examples and α ≤ 1/(4L_c).
+
+    Source: Garrigos and Gower (2023).
+
+    Examples:
+        >>> sj.bounds.convex_average(problem, sj.Averaged(sj.SGD(0.001))).metric
+        'gap'
+    """
     given.require_sgd("row_weights")
     given.require_average(lambda k: np.ones(len(k)), "the plain mean, Averaged(method)")
     step_size = given.fixed_step
@@ -61,6 +82,13 @@ def momentum(given: Given) -> Bound:
     """δ_k ≤ r_0/(η(k+1)) + 2ηcσ*², for α_k = 2η/(k+3) and the momentum β_k = k/(k+3).
 
     For convex examples and η ≤ 1/(4L_c). No bound is offered for a constant momentum.
+
+    Source: Sebbouh, Gower and Defazio (2021).
+
+    Examples:
+        >>> method = sj.SGD(lambda k: 0.002 / (k + 3), momentum=lambda k: k / (k + 3))
+        >>> sj.bounds.momentum(problem, method).metric
+        'gap'
     """
     given.require_sgd("momentum", "row_weights")
     given.require_last_iterate()
@@ -84,6 +112,13 @@ def proximal(given: Given) -> Bound:
     """`distance` for proximal steps on an l1 penalty, with x* and σ*² those of the whole objective.
 
     It says nothing of the gap, which can be far above L·r_k/2 at a kink.
+
+    Source: Gorbunov, Hanzely and Richtárik (2020).
+
+    Examples:
+        >>> elastic = sj.Logistic(data.features, data.targets, l2=0.01, l1=0.01)
+        >>> sj.bounds.proximal(elastic, sj.SGD(0.001)).metric
+        'distance_sq'
     """
     plain_sgd(given, l1=True)
     require(given.problem.has_l1, "the problem has no l1 penalty")
@@ -96,6 +131,12 @@ def variance_reduced(given: Given) -> Bound:
 
     For convex losses, one example a step and α ≤ 1/(6L_max). π is 1/m for SAGA, and the refresh
     probability for SVRG.
+
+    Source: Gorbunov, Hanzely and Richtárik (2020).
+
+    Examples:
+        >>> sj.bounds.variance_reduced(problem, sj.SAGA(0.001)).metric
+        'distance_sq'
     """
     given.require_sgd("variance_reduction", l1=True)
     refresh = given.recursion.options.get("variance_reduction", 0)

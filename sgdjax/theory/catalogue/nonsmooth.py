@@ -16,6 +16,13 @@ def nonsmooth(given: Given) -> Bound:
     """The α_i-weighted mean of X^0..X^k has δ ≤ (r_0 + B²·Σα_i²)/(2·Σα_i).
 
     For a convex f, smooth or not, whose gradients have E|G|² ≤ B².
+
+    Source: Nemirovski, Juditsky, Lan and Shapiro (2009).
+
+    Examples:
+        >>> method = sj.Averaged(sj.SGD(0.01), weights=0.01)
+        >>> sj.bounds.nonsmooth(problem, method).metric
+        'gap'
     """
     given.require_sgd("row_weights")
     given.require_convex()
@@ -44,6 +51,13 @@ def nonsmooth_strongly_convex(given: Given) -> Bound:
     """With α_k = 2/(γ(k+2)), the mean of X^0..X^k with weights i + 1 has δ ≤ 2B²/(γ(k+2)).
 
     That method is `Averaged(SGD(schedules.decreasing(γ, γ)), power=1)`.
+
+    Source: Lacoste-Julien, Schmidt and Bach (2012).
+
+    Examples:
+        >>> method = sj.Averaged(sj.SGD(sj.schedules.decreasing(0.01, 0.01)), power=1)
+        >>> sj.bounds.nonsmooth_strongly_convex(problem, method).metric
+        'gap'
     """
     given.require_sgd("row_weights")
     given.require_average(lambda k: k + 1.0, "linear weights, Averaged(method, power=1)")

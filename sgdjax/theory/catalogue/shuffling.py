@@ -25,6 +25,11 @@ def reshuffling(given: Given) -> Bound:
     α³·L_max·n²σ*²/(6·batch) or so: the floor falls like α², not α. If only f is strongly convex and
     α·L_max·√(n(n+1)) ≤ 1, then ρ = 1/(1 + αnγ), with twice that v. The bound is the lesser, and
     is infinite between epoch ends. After Mishchenko, Khaled and Richtárik (2020).
+
+    Examples:
+        >>> method = sj.SGD(0.001, sampler=sj.Reshuffle())
+        >>> sj.bounds.reshuffling(problem, method).metric
+        'distance_sq'
     """
     problem = given.problem
     given.recursion.require_only()

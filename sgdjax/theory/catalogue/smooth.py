@@ -19,6 +19,12 @@ def nonconvex(given: Given) -> Bound:
     """The mean of E|∇f(X^i)|² over i < k is at most LαcM + 2Δ/(αk), with Δ = f(x0) - f_low.
 
     For a fixed α ≤ 1/L. So some iterate before k is that good, but not always the last.
+
+    Source: Ghadimi and Lan (2013); Bottou, Curtis and Nocedal (2018).
+
+    Examples:
+        >>> sj.bounds.nonconvex(problem, sj.SGD(0.1)).metric
+        'mean_grad_norm_sq'
     """
     step_size, height = short_fixed_step(given), given.start.height
     noise = variance_bound(given)
@@ -32,7 +38,14 @@ def nonconvex(given: Given) -> Bound:
 
 @theorem
 def strongly_convex(given: Given) -> Bound:
-    """δ_k ≤ F + (1 - αγ)^k·(δ_0 - F), with the noise floor F = LαcM/(2γ). For a fixed α ≤ 1/L."""
+    """δ_k ≤ F + (1 - αγ)^k·(δ_0 - F), with the noise floor F = LαcM/(2γ). For a fixed α ≤ 1/L.
+
+    Source: Bottou, Curtis and Nocedal (2018).
+
+    Examples:
+        >>> sj.bounds.strongly_convex(problem, sj.SGD(0.1)).metric
+        'gap'
+    """
     step_size, convexity = short_fixed_step(given), given.strong_convexity
     gap, noise = given.start.gap, variance_bound(given)
     floor = given.smoothness * step_size * given.largest_factor * noise.bound / (2 * convexity)
@@ -50,6 +63,13 @@ def decreasing_step(given: Given) -> Bound:
     """δ_k ≤ v/(2L/γ + k), with v = (2L/γ)·max(cM/γ, δ_0), for α_k = 2/(2L + kγ).
 
     L and γ are the schedule's own: its L may be above the problem's, and its γ below.
+
+    Source: Bottou, Curtis and Nocedal (2018).
+
+    Examples:
+        >>> method = sj.SGD(sj.schedules.decreasing(4.0, 0.01))
+        >>> sj.bounds.decreasing_step(problem, method).metric
+        'gap'
     """
     plain_sgd(given)
     smoothness, convexity = harmonic_constants(given)
@@ -61,7 +81,15 @@ def decreasing_step(given: Given) -> Bound:
 
 @theorem
 def master_recursion(given: Given) -> Bound:
-    """δ_{k+1} ≤ (1 - γα_k(2 - Lα_k))·δ_k + (Lα_k²/2)·c_k·M_k, for any schedules with α_k ≤ 2/L."""
+    """δ_{k+1} ≤ (1 - γα_k(2 - Lα_k))·δ_k + (Lα_k²/2)·c_k·M_k, for any schedules with α_k ≤ 2/L.
+
+    Source: Karimi, Nutini and Schmidt (2016).
+
+    Examples:
+        >>> method = sj.SGD(sj.schedules.linear(0.1, 1000))
+        >>> sj.bounds.master_recursion(problem, method).metric
+        'gap'
+    """
     plain_sgd(given)
     smoothness, convexity, variances = given.smoothness, given.strong_convexity, None
     given.require_cap(2 / smoothness, "2/L")
@@ -92,6 +120,12 @@ def nonconvex_growth(given: Given) -> Bound:
 
     It needs no M: only a fixed α ≤ 1/L, and smooth examples with a common lower bound, from which
     Δ is measured. It is the ABC result with A = c·L_max, B = 1 and C = 0.
+
+    Source: Khaled and Richtárik (2023).
+
+    Examples:
+        >>> sj.bounds.nonconvex_growth(problem, sj.SGD(0.001)).metric
+        'mean_grad_norm_sq'
     """
     step_size, smoothness = short_fixed_step(given), given.smoothness
     growth = given.largest_factor * smoothness * given.start.constant("max_smoothness")
@@ -109,6 +143,13 @@ def growing_batch(given: Given) -> Bound:
 
     τ is the largest rate that the batches have kept up with before step k. The bound is linear
     in steps, not in gradient evaluations.
+
+    Source: Friedlander and Schmidt (2012).
+
+    Examples:
+        >>> method = sj.SGD(0.1, sampler=sj.WithReplacement(sj.schedules.geometric(1.01)))
+        >>> sj.bounds.growing_batch(problem, method).metric
+        'gap'
     """
     step_size, convexity = short_fixed_step(given), given.strong_convexity
     require(given.grows, "the batch does not grow")

@@ -147,7 +147,7 @@ def _start(problem: Problem, model: QuadraticModel, x0: PyTree) -> Any:
 
 def _traced_rates(weighting: Weighting, stop: int) -> Any:
     if weighting.weights is None:
-        return weighting.rate_at(jnp, jnp.arange(stop))
+        return weighting.rate_at(jnp, jnp.arange(stop, dtype=jnp.int32))
     steps = jnp.arange(stop + 1)
     weights = jax.vmap(functools.partial(at_step, weighting.weights))(steps)
     totals = jnp.cumsum(weights * (steps >= weighting.start))
@@ -232,14 +232,27 @@ def exact(
 ) -> Exact:
     """What `monte_carlo` estimates, computed in float64 without sampling.
 
-    It covers `Quadratic`, and `LeastSquares` with `l2`, an intercept and weights, under
-    `SGD` or `GD` with any
-    schedules, momentum, preconditioner and averaging, and any independent sampler. A step
-    costs O(m·n² + n³), or O(n⁴) if that is less. With x64 on, it can be differentiated in the
-    method's settings and in `x0`.
+    It covers `Quadratic`, and `LeastSquares` with `l2`, an intercept and weights, under `SGD` or
+    `GD` with any schedules, momentum, preconditioner and averaging, and any independent sampler.
+    On m rows of n features a step costs O(m·n² + n³), or O(n⁴) if that is less. With x64 on, it
+    can be differentiated in the method's settings and in `x0`.
+
+    Source: Défossez and Bach (2015) study this recursion.
+
+    Args:
+        x0: a fixed start; zeros by default.
+        at: the steps to report, as for `run`.
+
+    Returns:
+        An `Exact`, in float64 whether or not x64 is on.
 
     Raises:
         HypothesesNotMet: for any other problem or method, with the reason.
+
+    Examples:
+        >>> curve = sj.exact(sj.Quadratic([1.0], noise=1.0), sj.SGD(0.5), jnp.ones(1), steps=1)
+        >>> print(curve.mean("gap"))
+        [0.5  0.25]
     """
     method, at = checked_method(problem, method), checked_steps(steps, at)[1]
     if is_traced(problem):

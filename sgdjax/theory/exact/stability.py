@@ -96,16 +96,20 @@ def _settings_at(dynamics: Dynamics, step: int) -> Settings:
     )
 
 
-def settled_gap(problem: Problem, model: QuadraticModel, method: Method) -> float:
+def settled_moment(problem: Problem, model: QuadraticModel, method: Method) -> np.ndarray | None:
+    """The limit of E ee' in the model's coordinates; None if it has none."""
     dynamics = Dynamics(problem, method, 1)
     dynamics.require_sgd("momentum", "nesterov", "row_weights")
     require(dynamics.weighting is None, "the method averages its iterates, which have no floor")
     require(dynamics.is_steady, "a floor needs one step size and one batch size, given as numbers")
     settings = _settings_at(dynamics, 0)._replace(step_size=dynamics.fixed_step)
     model = model.drawn_with(dynamics.row_weights)
-    if not _settles(dynamics, model, settings):
-        return np.inf
-    return float(np.sum(model.hessian * Growth(model, settings).settled_moment()) / 2)
+    return Growth(model, settings).settled_moment() if _settles(dynamics, model, settings) else None
+
+
+def settled_gap(problem: Problem, model: QuadraticModel, method: Method) -> float:
+    moment = settled_moment(problem, model, method)
+    return np.inf if moment is None else float(np.sum(model.hessian * moment) / 2)
 
 
 def _limit_with_momentum(model: QuadraticModel, settings: Settings) -> float:
@@ -135,7 +139,7 @@ def max_stable_step(
         sampler: `WithReplacement(1)` by default.
         momentum, nesterov: as for `SGD`, with a fixed momentum.
 
-    Example:
+    Examples:
         >>> problem = sj.LeastSquares([[1.0], [1.0]], [0.0, 1.0])
         >>> round(sj.max_stable_step(problem, momentum=0.5), 6)
         3.0
@@ -147,7 +151,7 @@ def max_stable_step(
     model, settings = dynamics.exact_model, _settings_at(dynamics, 0)._replace(nesterov=nesterov)
     if _is_plain(settings):
         return stable_limit(model, settings.factor)
-    return _limit_with_momentum(model, settings)
+    return float(_limit_with_momentum(model, settings))
 
 
 def noise_floor(problem: Problem, method: MethodLike) -> float:
@@ -155,7 +159,7 @@ def noise_floor(problem: Problem, method: MethodLike) -> float:
 
     It is infinite from `max_stable_step` on. For other losses see `predictions.plateau`.
 
-    Example:
+    Examples:
         >>> round(sj.noise_floor(sj.LeastSquares([[1.0], [1.0]], [1.0, -1.0]), sj.SGD(1.0)), 6)
         0.5
     """

@@ -1,0 +1,139 @@
+"""Regression tests for any optimiser: a step-by-step audit, and `assert_not_worse`."""
+
+import dataclasses
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import sgdjax as sj
+from tests.toy import FEATURES, KEY, SIGNS
+
+PROBLEM = sj.Logistic(FEATURES, SIGNS, l2=0.1)
+
+
+class HomeMadeAdam(sj.Method):
+    """`corrected` is 1 or 0, and from step `slip` on the first moment forgets too fast."""
+
+    sampler: sj.Sampler
+    rate: float = 0.01
+    corrected: float = 1.0
+    slip: float = 1e9
+
+    def init(self, problem, x):
+        return 0 * x, 0 * x
+
+    def update(self, problem, x, memory, batch):
+        gradient, count = problem.batch_gradient(x, batch), batch.step.astype(x.dtype) + 1
+        decay = jnp.where(count > self.slip, 0.8, 0.9)
+        first = decay * memory[0] + (1 - decay) * gradient
+        second = 0.999 * memory[1] + 0.001 * gradient**2
+        mean = first / (1 - self.corrected * 0.9**count)
+        size = jnp.sqrt(second / (1 - self.corrected * 0.999**count))
+        return x - self.rate * mean / (size + 1e-8), (first, second)
+
+
+ADAM = optax.adam(0.01)
+
+
+def audited(**changes):
+    return sj.audit(PROBLEM, HomeMadeAdam(sj.WithReplacement(4), **changes), claim=ADAM, key=KEY)
+
+
+def test_a_right_adam_passes_and_each_bug_is_named_with_its_first_step():
+    assert audited().ok
+    (finding,) = audited(corrected=0.0).findings
+    # 0.1/√0.001
+    assert finding.startswith("At step 0, the step is 3.16 times") and "bias correction" in finding
+    (finding,) = audited(rate=0.0101).findings
+    assert "1.01 times" in finding and "another step size" in finding
+    (finding,) = audited(slip=40.0).findings
+    assert finding.startswith("At step 40, the step is off by") and "bias" not in finding
+
+
+def test_a_failure_opens_with_the_finding_and_can_be_switched_off():
+    wrong = HomeMadeAdam(sj.WithReplacement(4), corrected=0.0)
+    with pytest.raises(AssertionError, match=r"^At step 0, the step is 3\.16"):
+        sj.assert_passes_audit(PROBLEM, wrong, claim=ADAM, key=KEY)
+    chex.disable_asserts()
+    try:
+        sj.assert_passes_audit(PROBLEM, wrong, claim=ADAM, key=KEY)
+    finally:
+        chex.enable_asserts()
+
+
+def test_the_two_momentum_conventions_are_told_from_a_bug():
+    schedule = sj.schedules.bottou(0.2, 2.0)
+    ours, theirs = sj.SGD(schedule, momentum=0.9), optax.sgd(schedule, 0.9)
+    for method, claim in ((ours, theirs), (theirs, ours)):
+        found = sj.audit(PROBLEM, method, claim=claim, key=KEY, steps=50)
+        assert "momentum convention" in found.findings[-1]
+    other = sj.audit(PROBLEM, sj.SGD(schedule, momentum=0.8), claim=theirs, key=KEY, steps=50)
+    assert not other.ok and "convention" not in str(other)
+    # Once the step size is 0, optax stands still, and SGD coasts on.
+    schedule = sj.schedules.linear(0.05, 5)
+    ours, theirs = sj.SGD(schedule, momentum=0.9), optax.sgd(schedule, 0.9)
+    study = sj.monte_carlo(sj.Quadratic(np.ones(4), 0.1), theirs, np.ones(4), key=KEY, steps=50)
+    with pytest.raises(AssertionError, match=r"^exact is violated.*momentum convention"):
+        sj.assert_matches_exact(study, claim=ours)
+
+
+def study(step_size=0.1, key=KEY, seeds=64, problem=PROBLEM, steps=400):
+    options = {"steps": steps, "at": [steps], "seeds": seeds, "metrics": "gap"}
+    return sj.monte_carlo(problem, sj.SGD(step_size), key=key, **options)
+
+
+def test_a_worse_study_fails_against_a_saved_one_unless_the_margin_allows_it(tmp_path):
+    study().save(path := tmp_path / "baseline.study")
+    sj.assert_not_worse(study(), path)
+    sj.assert_not_worse(study(0.08), path)
+    # The floor is in proportion to the step.
+    with pytest.raises(AssertionError, match=r"^The mean gap is .* worse by more than .* 5%"):
+        sj.assert_not_worse(study(0.12), path, margin=0.05)
+    sj.assert_not_worse(study(0.12), path, margin=0.3)
+    with pytest.raises(AssertionError, match="seeds diverged"):
+        sj.assert_not_worse(study(1000.0), path, margin=10)
+    for seeds in (1, 3):
+        with pytest.warns(RuntimeWarning, match="too few to tell"):
+            sj.assert_not_worse(study(0.12, jax.random.key(1), seeds), path)
+
+
+@pytest.mark.filterwarnings("ignore:.*too few")
+def test_equal_methods_fail_no_more_often_than_the_level():
+    many, alarms = study(seeds=2 * 400 * 16), 0
+
+    def part(index):
+        seeds = slice(16 * index, 16 * index + 16)
+        kept = {"values": {"gap": many["gap"][seeds]}, "diverged_at": many.diverged_at[seeds]}
+        return dataclasses.replace(many, setup=None, **kept)
+
+    for pair in range(400):
+        try:
+            sj.assert_not_worse(part(2 * pair), part(2 * pair + 1), level=0.05)
+        except AssertionError:
+            alarms += 1
+    # At most 20 are expected, with a deviation of 4.4.
+    assert 0 < alarms <= 30
+
+
+def test_a_metric_to_maximise_fails_when_it_falls():
+    def scored(step_size):
+        found = study(step_size)
+        return dataclasses.replace(found, values={"score": np.exp(-found["gap"])})
+
+    sj.assert_not_worse(scored(0.05), scored(0.1), maximise=True)
+    with pytest.raises(AssertionError, match="worse"):
+        sj.assert_not_worse(scored(0.2), scored(0.1), maximise=True)
+
+
+def test_another_problem_or_budget_is_no_baseline():
+    for other, message in (
+        (study(problem=sj.Logistic(2 * FEATURES, SIGNS, l2=0.1)), "other data"),
+        (study(problem=sj.Logistic(FEATURES, SIGNS, l2=0.2)), "l2=0.2"),
+        (study(steps=100), "ends at step 100"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            sj.assert_not_worse(study(), other)
