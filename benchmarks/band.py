@@ -1,6 +1,6 @@
 """How close the bounds from the data are to the measurement, and what they cost.
 
-python benchmarks/band.py DATA_FOLDER [--only tightness cost]
+python benchmarks/band.py DATA_FOLDER [--only tightness power cost]
 """
 
 import argparse
@@ -9,6 +9,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import optax
 from theory import print_table
 
 import sgdjax as sj
@@ -65,6 +66,33 @@ def tightness(folder):
     print_table(["run", "`band.lower`", "`band`", "`tail_mean`"], rows)
 
 
+def power(_):
+    problem, claim = fixed(learner_on("breast_cancer"))
+    step = float(claim.step_size)
+    suspects = {
+        "none": (claim, 100),
+        "half the step": (sj.SGD(step / 2), 10),
+        "twice the step": (sj.SGD(2 * step), 10),
+        "no step": (sj.SGD(0.0), 10),
+        "momentum 0.5": (sj.SGD(step, momentum=0.5), 10),
+        "no penalty": (optax.chain(optax.add_decayed_weights(-0.01), optax.sgd(step)), 10),
+        "sign descent": (optax.sign_sgd(step), 10),
+        "Adam": (optax.adam(step), 10),
+    }
+
+    def is_caught(method, number):
+        options = {"key": jax.random.key(number), "steps": 10_000, "progress": False}
+        metrics = ["gap", "distance_sq", "tail_gap", "mean_grad_norm_sq"]
+        study = sj.monte_carlo(problem, method, metrics=metrics, **options)
+        return sj.check(study, claim=claim).violated
+
+    rows = [
+        [name, f"{sum(is_caught(method, number) for number in range(tries))}/{tries}"]
+        for name, (method, tries) in suspects.items()
+    ]
+    print_table(["bug", "reported as violated"], rows)
+
+
 def timed(function, *arguments, **options):
     began = time.perf_counter()
     return function(*arguments, **options), time.perf_counter() - began
@@ -87,7 +115,7 @@ def cost(folder):
 
 
 if __name__ == "__main__":
-    parts = {"tightness": tightness, "cost": cost}
+    parts = {"tightness": tightness, "power": power, "cost": cost}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)

@@ -2,7 +2,7 @@
 
     python benchmarks/speed.py [section ...] [--a9a path]
 
-Without sections it prints the tables of docs/speed.md, in about five minutes.
+Without sections it prints the tables of docs/speed.md, in five to fifteen minutes.
 It stops with an error if a peer does not reach the same objective.
 """
 

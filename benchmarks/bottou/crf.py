@@ -1,4 +1,6 @@
-"""CoNLL-2000 chunking with a linear-chain CRF, trained by averaged SGD on the public API."""
+"""CoNLL-2000 chunking with a linear-chain CRF, trained by SGD, SGD-QN and ASGD."""
+
+import time
 
 import common
 import conll
@@ -12,6 +14,7 @@ import sgdjax as sj
 PUBLISHED = {
     "ASGD": {5: (1.2061, 93.67), 10: (1.0913, 93.75)},
     "SGD": {5: (1.2246, 93.39), 10: (1.0884, 93.51)},
+    "SGD-QN": {},
 }
 
 
@@ -59,31 +62,31 @@ def tag_all(weights, sentences):
     return jax.lax.map(lambda sentence: best_tags(weights, sentence), sentences, batch_size=64)
 
 
-def report(options, costs, scores):
-    published = {} if options.quick else PUBLISHED[options.method]
-    epochs = range(1, len(costs) + 1)
-    theirs = [published.get(epoch, (None, None)) for epoch in epochs]
-    rows = [
-        [epoch, f"{cost:.4f}", their[0] and f"{their[0]:.4f}", f"{score:.2f}", their[1]]
-        for epoch, cost, score, their in zip(epochs, costs, scores, theirs, strict=True)
-    ]
-    columns = ["epoch", "training cost", "published", "test F1", "published"]
-    common.print_table(f"{options.method} on CoNLL-2000 chunking", columns, rows)
-
+def report(options, found):
     figure, axes = common.panels(1, 2)
-    for column, (axis, ours) in enumerate(zip(axes, (costs, scores), strict=True)):
-        axis.plot(epochs, ours, "o-", label=f"{options.method}, ours")
-        marks = [pair[column] for pair in published.values()]
-        axis.plot(list(published), marks, "kx", markersize=9, label="published")
-        axis.set(xlabel="epoch", ylabel=("training cost", "test chunk F1 (%)")[column])
-        axis.legend()
-    figure.suptitle("A linear-chain CRF on CoNLL-2000")
-    common.save(figure, options, f"crf_{options.method.lower()}")
+    rows = []
+    for name, curves in found.items():
+        published, epochs = {} if options.quick else PUBLISHED[name], np.arange(len(curves[0])) + 1
+        for epoch, cost, score in zip(epochs, *curves, strict=True):
+            theirs = published.get(epoch, (None, None))
+            their_cost = theirs[0] and f"{theirs[0]:.4f}"
+            rows.append([name, epoch, f"{cost:.4f}", their_cost, f"{score:.2f}", theirs[1]])
+        for column, axis in enumerate(axes):
+            (line,) = axis.plot(epochs, curves[column], "o-", markersize=4, label=name)
+            if marks := [pair[column] for pair in published.values()]:
+                axis.plot(
+                    list(published), marks, "x", c=line.get_color(), label=f"{name}, published"
+                )
+            axis.set(xlabel="epoch", ylabel=("training cost", "test chunk F1 (%)")[column])
+    axes[0].legend()
+    columns = ["method", "epoch", "training cost", "published", "test F1", "published"]
+    common.print_table("CoNLL-2000 chunking", columns, rows)
+    common.save(figure, options, "crf")
 
 
 def main():
     parser = common.parser(__doc__, data=True)
-    parser.add_argument("--method", choices=list(PUBLISHED), default="ASGD")
+    parser.add_argument("--method", choices=list(PUBLISHED), help="default: all three")
     parser.add_argument("--epochs", type=int, help="default: 10, or 2 with --quick")
     parser.add_argument("--batch-size", type=int, default=8, help="default: 8")
     options = parser.parse_args()
@@ -113,20 +116,14 @@ def main():
         candidates=batch_size * 0.1 * 2.0 ** np.arange(-2, 3),
     )
     print(f"first gain {gain:g} for batches of {batch_size}", flush=True)
-    if options.method == "ASGD":
-        schedule = sj.schedules.bottou(gain, l2, exponent=0.75)
-        method = sj.Averaged(sj.SGD(schedule, sampler=sampler), start=epoch)
-    else:
-        method = sj.SGD(sj.schedules.bottou(gain, l2), sampler=sampler)
-    result = sj.run(
-        problem,
-        method,
-        x0,
-        key=key,
-        steps=epochs * epoch,
-        at=epoch * np.arange(1, epochs + 1),
-        metrics=["objective", {"tags": lambda weights: tag_all(weights, test_arrays)}],
-    )
+    slow = sj.SGD(sj.schedules.bottou(gain, l2, exponent=0.75), sampler=sampler)
+    methods = {
+        "SGD": sj.SGD(sj.schedules.bottou(gain, l2), sampler=sampler),
+        "ASGD": sj.Averaged(slow, start=epoch),
+        "SGD-QN": sj.SGDQN(gain, sampler=sampler),
+    }
+    plan = {"key": key, "steps": epochs * epoch, "at": epoch * np.arange(1, epochs + 1)}
+    metrics = ["objective", {"tags": lambda weights: tag_all(weights, test_arrays)}]
 
     def f1(numbers):
         names = np.array(vocabulary.tags)[numbers]
@@ -134,8 +131,13 @@ def main():
             test, [row[: len(one)].tolist() for row, one in zip(names, test, strict=True)]
         )
 
-    scores = [f1(numbers) for numbers in np.asarray(result["tags"])]
-    report(options, np.asarray(result["objective"]).tolist(), scores)
+    found = {}
+    for name in [options.method] if options.method else methods:
+        began = time.perf_counter()
+        result = sj.run(problem, methods[name], x0, metrics=metrics, **plan)
+        found[name] = np.asarray(result["objective"]), [*map(f1, np.asarray(result["tags"]))]
+        print(f"{name} took {time.perf_counter() - began:.0f} s", flush=True)
+    report(options, found)
 
 
 if __name__ == "__main__":

@@ -126,17 +126,21 @@ def compare(axes, name, l2, training, testing, quick):
     common.print_table(title, [*columns, "published, on the real RCV1"], rows)
 
 
-def main():
-    parser = common.parser(__doc__, data=True)
-    parser.add_argument("--only", choices=["a9a", "rcv1"], help="run one of the two tasks")
-    parser.add_argument(
+def parser(description):
+    made = common.parser(description, data=True)
+    made.add_argument("--only", choices=["a9a", "rcv1"], help="run one of the two tasks")
+    made.add_argument(
         "--rcv1",
         nargs=2,
         type=Path,
         metavar=("TRAIN", "TEST"),
         help="the real RCV1 as two LIBSVM files, in place of synthetic data of its shape",
     )
-    options = parser.parse_args()
+    return made
+
+
+def main():
+    options = parser(__doc__).parse_args()
     figure, axes = common.panels(1 if options.only else 2, 2)
     # One run of SGD uses one core, so LIBLINEAR's vector operations get one too.
     with threadpool_limits(1):
