@@ -6,17 +6,20 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.flatten_util import ravel_pytree
 
 from ..base import hashing, trees
+from ..base.settings import at_step
 from ..base.trees import PyTree, Sealed
 from ..core.loop import State, checked_start, initial_state, step_on_rows
-from ..methods.base import Method
+from ..methods.base import Method, known_recursion
 from ..methods.optax_method import Optax
+from ..methods.sgd import SMALLEST_SHRINK
 from ..problems.base import Problem
 from ..sampling import draw_rows
 
 _PATHS = 2
+# An array is left out once rounding has made this share of one of its moves.
+_NOISE = 0.02
 _CONVENTION_STEPS = 1000
 
 
@@ -28,49 +31,75 @@ class Trail(NamedTuple):
     rounding: Any
     # The error along the claimed move, as a multiple of it.
     along: Any
+    # How many arrays of x are left out, because the claim moves them by rounding alone.
+    left_out: Any
 
 
-def _flat(tree: PyTree) -> jax.Array:
-    return ravel_pytree(tree)[0]
+def _entries(state: State) -> list[jax.Array]:
+    return [leaf.ravel().astype(float) for leaf in jax.tree.leaves(state.parameters)]
+
+
+def _nudged(state: State, eps: float) -> State:
+    key = hashing.derived_key(state.key_bits, state.step, hashing.PROBE)
+
+    def nudge(leaf: jax.Array) -> jax.Array:
+        return leaf * (1 + 2 * eps * jax.random.rademacher(key, leaf.shape, leaf.dtype))
+
+    return dataclasses.replace(state, parameters=jax.tree.map(nudge, state.parameters))
+
+
+def deferred_shrink(problem: Problem, method: Method, step: jax.Array, eps: float) -> jax.Array:
+    """SGD saves up a ridge shrinkage that rounding would swallow: this share of x, at most."""
+    recursion = known_recursion(problem, method)
+    shrink = 0.0 if recursion is None else at_step(recursion.step_size, step).astype(float)
+    shrink, smallest = shrink * jnp.asarray(problem.l2, float), SMALLEST_SHRINK * eps
+    return jnp.where((shrink > 0) & (shrink < smallest), 2 * smallest, 0)
 
 
 @jax.jit(static_argnames="steps")
 def follow(
     problem: Problem, method: Method, claim: Method, start: Sealed, key: jax.Array, steps: int
 ) -> Trail:
-    """The claim keeps its own memory, but is put on the method's x, so that no error builds up."""
+    """The claim keeps its own memory, but is put on the method's x, so that no error builds up.
 
-    def advance(states: tuple[State, State, State], _: None) -> tuple[Any, Trail]:
-        own, theirs, twin = states
+    A twin of the claim, off by a last digit, shows what rounding does to its rule. Adam, for one,
+    takes full steps on the rounding in a gradient that should be zero, such as that of a bias
+    before BatchNorm.
+    """
+
+    def advance(carry: tuple[State, State, State, jax.Array], _: None) -> tuple[Any, Trail]:
+        own, theirs, twin, is_noise = carry
         rows = draw_rows(method.sampler, own.key_bits, own.step, problem.num_examples)
-        x, unravel = ravel_pytree(own.parameters)
         eps = float(jnp.finfo(trees.coarsest_dtype(own.parameters)).eps)
-        # A twin that is off by a last digit shows what rounding does to this rule. Adam, for
-        # one, blows up the rounding in a gradient that should be zero.
-        signs = jax.random.rademacher(
-            hashing.derived_key(own.key_bits, own.step, hashing.PROBE), x.shape, x.dtype
-        )
-        nudged = unravel(x * (1 + 2 * eps * signs))
         theirs, twin = (
-            step_on_rows(
-                problem, claim, dataclasses.replace(own, parameters=at, memory=each.memory), rows
-            )
-            for each, at in ((theirs, own.parameters), (twin, nudged))
+            step_on_rows(problem, claim, dataclasses.replace(at, memory=each.memory), rows)
+            for each, at in ((theirs, own), (twin, _nudged(own, eps)))
         )
-        after = step_on_rows(problem, method, own, rows)
-        claimed, error = (
-            _flat(theirs.parameters) - x,
-            _flat(after.parameters) - _flat(theirs.parameters),
+        after, ends = step_on_rows(problem, method, own, rows), _entries(theirs)
+        moves, errors, blurs = (
+            [*map(jnp.subtract, _entries(each), ends)] for each in (own, after, twin)
         )
-        length, blur = jnp.linalg.norm(claimed), _flat(twin.parameters) - _flat(theirs.parameters)
-        rounding = eps**0.5 * length + 8 * (eps * jnp.linalg.norm(x) + jnp.linalg.norm(blur))
-        along = jnp.sum(error * claimed) / length**2
-        return (after, theirs, twin), Trail(length, jnp.linalg.norm(error), rounding, along)
+        sizes, lengths, error_sizes, blur_sizes = (
+            jnp.array([*map(jnp.linalg.norm, each)]) for each in (ends, moves, errors, blurs)
+        )
+        is_noise |= (blur_sizes > _NOISE * lengths + 8 * eps * sizes) & (len(ends) > 1)
+        size, length, error, blur = (
+            jnp.linalg.norm(jnp.where(is_noise, 0, each))
+            for each in (sizes, lengths, error_sizes, blur_sizes)
+        )
+        products = jnp.array([*map(jnp.vdot, errors, moves)])
+        along = -jnp.sum(jnp.where(is_noise, 0, products)) / length**2
+        deferred = sum(deferred_shrink(problem, each, own.step, eps) for each in (method, claim))
+        rounding = eps**0.5 * length + (8 * eps + deferred) * size + 8 * blur
+        return (after, theirs, twin, is_noise), Trail(
+            length, error, rounding, along, is_noise.sum()
+        )
 
     def path(index: jax.Array) -> Trail:
         key_bits = hashing.bits_of_key(jax.random.fold_in(key, index))
         own, theirs = (initial_state(problem, each, start, key_bits) for each in (method, claim))
-        return jax.lax.scan(advance, (own, theirs, theirs), length=max(steps, 1))[1]
+        first = (own, theirs, theirs, jnp.zeros(len(_entries(own)), bool))
+        return jax.lax.scan(advance, first, length=max(steps, 1))[1]
 
     return jax.lax.map(path, jnp.arange(_PATHS))
 
@@ -80,7 +109,9 @@ def trail_findings(found: Trail) -> list[str]:
     is_usable = np.isfinite(trail.rounding)
     departs = is_usable & ~(trail.error <= trail.rounding)
     if not departs.any():
-        is_resolved = (trail.rounding < 0.05 * trail.claimed) | (trail.rounding == 0)
+        is_resolved = (trail.rounding < 0.05 * trail.claimed) | (
+            trail.rounding + trail.left_out == 0
+        )
         blurred = (
             "The claimed steps are too short, or too long, for this precision to show; use x64."
         )
@@ -116,7 +147,7 @@ def trail_findings(found: Trail) -> list[str]:
 def _in_optax_convention(problem: Problem, method: Method) -> Method | None:
     import optax
 
-    recursion = method.recursion(problem)
+    recursion = known_recursion(problem, method)
     if recursion is None or method.sampler is None or not callable(recursion.step_size):
         return None
     options = recursion.options

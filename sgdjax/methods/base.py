@@ -87,6 +87,13 @@ def declared_recursion(problem: Problem, method: Method) -> Recursion:
     return recursion
 
 
+def known_recursion(problem: Problem, method: Method) -> Recursion | None:
+    try:
+        return declared_recursion(problem, method)
+    except HypothesesNotMet:
+        return None
+
+
 def as_sampler(sampler: Any) -> Sampler:
     if sampler is None:
         return WithReplacement(1)

@@ -4,6 +4,7 @@ import zlib
 from collections.abc import Collection, Mapping
 
 from ..methods.averaged import Averaged
+from ..methods.base import known_recursion
 from ..methods.optax_method import Optax
 from ..studies.study import Study
 
@@ -19,7 +20,7 @@ def _family(study: Study | None) -> str:
         return getattr(method.optimiser, "__name__", "")
     if isinstance(method, Averaged):
         return "asgd"
-    recursion = method.recursion(study.setup.problem)
+    recursion = known_recursion(study.setup.problem, method)
     has_momentum = recursion is not None and "momentum" in recursion.options
     return "momentum" if has_momentum else type(method).__name__.lower()
 

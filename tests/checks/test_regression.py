@@ -54,6 +54,28 @@ def test_a_right_adam_passes_and_each_bug_is_named_with_its_first_step():
     assert finding.startswith("At step 40, the step is off by") and "bias" not in finding
 
 
+def test_rounding_raises_no_alarm_and_hides_no_bug():
+    faint = sj.Logistic(FEATURES, SIGNS, l2=1e-4)
+    assert sj.audit(faint, sj.SGD(0.01), claim=optax.sgd(0.01), key=KEY).ok
+    assert sj.audit(faint, sj.Averaged(optax.sgd(0.1)), claim=sj.Averaged(sj.SGD(0.1)), key=KEY).ok
+
+    def loss(x, batch):
+        # Centring cancels the bias, as BatchNorm does, so that its gradient is rounding alone.
+        scores = batch[0][:, :, None] * x["weights"][None] + x["bias"][None]
+        return jnp.mean(
+            jnp.cos(scores - scores.mean(axis=0, keepdims=True) - batch[1][:, None, None])
+        )
+
+    centred = sj.FiniteSum(loss, (FEATURES, SIGNS), batched=True)
+    start = {"weights": jnp.linspace(0.1, 2, 32).reshape(4, 8), "bias": jnp.ones((4, 8))}
+    method = sj.Optax(ADAM, sampler=sj.Reshuffle(6))
+    right, wrong = (
+        sj.audit(centred, method, start, claim=claim, key=KEY, steps=100)
+        for claim in (ADAM, optax.adam(0.01, b2=0.9))
+    )
+    assert right.ok and "Left out 1 of" in str(right) and wrong.findings[0].startswith("At step 1,")
+
+
 def test_a_failure_opens_with_the_finding_and_can_be_switched_off():
     wrong = HomeMadeAdam(sj.WithReplacement(4), corrected=0.0)
     with pytest.raises(AssertionError, match=r"^At step 0, the step is 3\.16"):

@@ -149,6 +149,8 @@ class _Auditor:
         notes = [f"{done}{f', and tested {rows[0].size:,} drawn rows' if rows else ''}."]
         if not is_usable.all():
             notes.append(f"A path diverged by step {steps[~is_usable].min():,.0f}.")
+        if not self.by_equation and (left_out := int(moves.left_out.max())):
+            notes.append(f"Left out {left_out} of x's arrays, which the claim moves by rounding.")
         if self.by_equation and self.smoothness is None:
             notes.append("The descent lemma was left out, since no smoothness constant is known.")
         return Audit(tuple(findings), tuple(notes), self.failure)

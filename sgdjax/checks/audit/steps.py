@@ -17,9 +17,9 @@ from ...core.loop import State, initial_state, step_on_rows
 from ...methods.base import Method, declared_recursion
 from ...methods.matrix_gain import apply_matrix
 from ...methods.projection import projected
-from ...methods.sgd import SMALLEST_SHRINK
 from ...problems.base import Problem
 from ...sampling import Batch, draw_rows
+from ..lockstep import deferred_shrink
 
 AUDITED_OPTIONS = ("momentum", "nesterov", "preconditioner", "projection")
 _PATHS = 2
@@ -143,10 +143,8 @@ def _over_draws(
 def _rounding(problem: Problem, claim: Method, state: State, move_length: jax.Array) -> jax.Array:
     """How far a true SGD's move can be from the claimed one."""
     eps = float(jnp.finfo(trees.coarsest_dtype(state.parameters)).eps)
-    shrink = at_step(declared_recursion(problem, claim).step_size, state.step) * problem.l2
-    # SGD saves up a ridge shrinkage that rounding would swallow, and applies it later.
-    deferred = jnp.where((shrink > 0) & (shrink < SMALLEST_SHRINK * eps), 2 * SMALLEST_SHRINK, 0)
-    return eps * ((8 + deferred) * jnp.linalg.norm(_flat(state.parameters)) + 256 * move_length)
+    share = 8 * eps + deferred_shrink(problem, claim, state.step, eps)
+    return share * jnp.linalg.norm(_flat(state.parameters)) + 256 * eps * move_length
 
 
 class _Path(NamedTuple):
