@@ -3,6 +3,8 @@ from pathlib import Path
 
 # Idle BLAS threads spin, which starves the other test workers. Set before NumPy loads.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+# Most tests expect the CPU kernels. JAX_PLATFORMS=cuda,cpu turns on those for a GPU.
+os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.setdefault("MPLBACKEND", "Agg")
 
 import jax

@@ -94,7 +94,7 @@ def optax_factory(name: str) -> tuple[Callable[..., Any], str] | None:
     import optax
 
     name = name.removeprefix("optax.").removeprefix("contrib.")
-    found = getattr(optax, name, None) or getattr(optax.contrib, name, None)
+    found = vars(optax).get(name) or vars(optax.contrib).get(name)
     if not inspect.isfunction(found) or name.startswith("scale"):
         return None
     arguments = inspect.signature(found).parameters

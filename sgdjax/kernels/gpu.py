@@ -14,7 +14,7 @@ _WIDEST, _MOST_ENTRIES = 2048, 2**30
 # A seed takes its batch row by row, while the general path takes all rows at once.
 _LARGEST_BATCH, _LARGEST_WINNING_BATCH = 1024, 16
 # The compute capabilities and the versions of JAX on which benchmarks/gpu.py has passed.
-_PROVEN: set[tuple[tuple[int, ...], ...]] = set()
+_PROVEN = {((9, 0), (0, 11))}
 
 
 def _require_study(problem: Linear, method: Method) -> None:

@@ -31,7 +31,8 @@ def _parts(state: Any, kind: type) -> list[Any]:
 
 
 def _shapes(tree: PyTree) -> str:
-    return ", ".join(str(jnp.shape(leaf)) for leaf in jax.tree.leaves(tree))
+    leaves = jax.tree.leaves_with_path(tree)
+    return ", ".join(f"{jax.tree_util.keystr(path)}{jnp.shape(leaf)}" for path, leaf in leaves)
 
 
 def _schedule_free_readout(state: Any, parameters: PyTree) -> PyTree:

@@ -37,10 +37,6 @@ def plain(text: str) -> str:
     return "\N{ZERO WIDTH SPACE}" * shown.startswith("_") + shown
 
 
-def _width(lengths: list[int], columns: int) -> int:
-    return sum(max(column) for column in np.array_split(lengths, columns))
-
-
 def legend_below(ax: "Axes") -> None:
     """Put the legend under the axis's label, where it covers nothing, and make room for it."""
     from matplotlib import rcParams
@@ -58,32 +54,22 @@ def legend_below(ax: "Axes") -> None:
     # The studies' own lines lie above the rest, and come first.
     labels = sorted(alike, key=lambda label: alike[label][0].get_zorder() != STUDY_LAYER)
     size = FontProperties(size="small").get_size_in_points()
+    # A layout will widen the axis by about this much.
+    room = 1.08 * ax.get_position().width * figure.get_figwidth()
     # A letter is about half as wide as the font's size, and a handle takes the room of 8.
-    room = int(72 * ax.get_position().width * figure.get_figwidth() / (0.47 * size))
-    texts = [
-        textwrap.fill(label, max(room - 12, 20)) if "$" not in label else label for label in labels
-    ]
-    columns = max(
-        count
-        for count in range(1, min(len(texts), 4) + 1)
-        if count == 1 or _width([len(text) + 8 for text in texts], count) <= room
-    )
+    letters = max(int(72 * room / (0.5 * size)) - 8, 20)
+    texts = [label if "$" in label else textwrap.fill(label, letters) for label in labels]
     below = sum(
         FontProperties(size=rcParams[name]).get_size_in_points()
         for name in ("xtick.labelsize", "axes.labelsize")
     )
-    legend = ax.legend(
-        [alike[label][0] for label in labels],
-        texts,
-        loc="upper center",
-        bbox_to_anchor=(0.5, 0),
-        borderaxespad=(1.2 * below + 12) / size,
-        ncols=columns,
-        columnspacing=1.2,
-        handlelength=2.6,
-        fontsize=size,
-        frameon=False,
-    )
+    looks: dict[str, Any] = {"loc": "upper center", "bbox_to_anchor": (0.5, 0), "frameon": False}
+    looks |= {"borderaxespad": (1.2 * below + 12) / size, "columnspacing": 1.2, "handlelength": 2.6}
+    for columns in range(min(len(texts), 4), 0, -1):
+        handles = [alike[label][0] for label in labels]
+        legend = ax.legend(handles, texts, ncols=columns, fontsize=size, **looks)
+        if legend.get_window_extent().width <= room * figure.dpi:
+            break
     for label, sample in zip(labels, legend.legend_handles, strict=True):
         if len({str(_colour(each)) for each in alike[label]}) > 1:
             is_line = hasattr(sample, "get_color")

@@ -308,7 +308,7 @@ def test_the_plot_keeps_the_mean_readable_under_a_far_higher_bound(cancer):
     np.testing.assert_array_equal(ax.lines[0].get_ydata(), cancer.mean("gap"))
     assert ax.get_yscale() == "log" and ax.get_ylim()[1] < 1e4
     labels = " ".join(text.get_text() for text in ax.get_legend().get_texts())
-    assert "above the plot" in labels and "noise floor" in labels
+    assert "above the plot" in labels and "noise floor" not in labels
 
 
 def test_the_plot_draws_the_exact_curve_and_survives_divergence():

@@ -75,4 +75,4 @@ def test_the_plot_has_the_mean_inside_the_band_and_no_vacuous_bound(study):
     points = np.column_stack([study.steps, study.mean("gap")])[1:-1]
     assert band.get_paths()[0].contains_points(points).all()
     labels = " ".join(text.get_text() for text in ax.get_legend().texts)
-    assert "tail bound" in labels and "not a bound" in labels and "vacuous" not in labels
+    assert "tail's mean" in labels and "vacuous" not in labels

@@ -112,7 +112,7 @@ def test_the_plot_draws_the_listed_bounds_and_their_quantiles_above_its_legend(s
     assert any(r"\$likely\$, probability 0.9" in each.get_text() for each in legend.texts)
     assert 0 <= legend.get_window_extent().y0 < legend.get_window_extent().y1 < ax.bbox.y0
     with pytest.raises(TypeError, match="bounds="):
-        sj.plot.convergence(study, ax, report=likely)
+        sj.plot.convergence(study, ax, report="band")
 
 
 def test_a_bound_that_speaks_now_and_then_is_shown_where_it_last_did(study):

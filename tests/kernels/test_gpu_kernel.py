@@ -10,7 +10,7 @@ from scipy.special import expit, softmax
 
 import sgdjax as sj
 from sgdjax.engines.devices import seed_mesh
-from sgdjax.kernels import choice, gpu, gpu_evaluate, gpu_sgd
+from sgdjax.kernels import choice, gpu_evaluate, gpu_sgd
 from sgdjax.kernels.refusal import NoKernel
 from tests.kernels.test_kernels import (
     CASES,
@@ -136,7 +136,6 @@ def choose(capability="9.0", problem=None, method=None, insist=True):
 )
 def test_which_cards_get_it(capability, version, automatic, on_request, monkeypatch):
     monkeypatch.setattr(jax, "__version_info__", version)
-    monkeypatch.setattr(gpu, "_PROVEN", {((9, 0), (0, 11))})
     for insist, is_given in ((False, automatic), (True, on_request)):
         if is_given:
             assert issubclass(choose(capability, insist=insist), gpu_sgd.PallasSGD)

@@ -69,7 +69,7 @@ def test_only_the_schedule_free_part_of_a_partition_is_read_out():
         (contrib.dpsgd(0.1, 1e6, 0.0, key=0), "DP-SGD.*write it as a Method"),
         (optax.lookahead(optax.sgd(0.1), 2, 0.5), "lookahead.*write it as a Method"),
         (optax.flatten(contrib.schedule_free_sgd(0.1)), "pass readout="),
-        (optax.stateless_with_tree_map(lambda g, _: -g.sum()), r"'slopes': \(\).*'slopes': \(3,\)"),
+        (optax.stateless_with_tree_map(lambda g, _: -g.sum()), r"'slopes'\]\(\).*'slopes'\]\(3,\)"),
     ],
 )
 def test_what_cannot_work_is_refused(optimiser, message):
