@@ -19,12 +19,9 @@ from ..problems.base import Problem
 from ..sampling import draw_rows
 from .base import SEED_AXES, Engine, Job, Piece, chunked, plain, restored
 from .devices import BY_SEED, SHARED, over_seeds, placed, seed_mesh
-from .memory import bytes_of
 
 # A block of steps draws at most this many rows: for a seed on a CPU, and in all on an accelerator.
 _BLOCK_STEPS, _CPU_ROWS, _ACCELERATOR_ROWS = 64, 64, 2**24
-# On an accelerator, small steps cost less than launching them, so several are launched together.
-_UNROLLED_STEPS, _UNROLLED_BYTES = 8, 2**24
 _CACHE_BYTES = 2**23
 _CHUNK_BYTES = 2**28
 # How a chunk, which is a state and its probe, lies on a mesh.
@@ -63,16 +60,15 @@ def advance_seeds(
                 probe = jax.vmap(trees.select)(probe_steps == state.step, state.parameters, probe)
             return step_all(problem, method, state, None if rows is None else rows[index]), probe
 
-        def run_steps(count: Any, unroll: int | None = None) -> tuple[State, PyTree]:
-            return jax.lax.fori_loop(np.int32(0), count, run_step, carry, unroll=unroll)
+        def run_steps(count: Any) -> tuple[State, PyTree]:
+            return jax.lax.fori_loop(np.int32(0), count, run_step, carry)
 
         left = stop - first
         if on_cpu:
             return run_steps(jnp.minimum(block, left))
         # A GPU waits for the host at every turn of a loop whose length it cannot foresee.
-        whole, is_small = np.int32(block), bytes_of(state.parameters) <= _UNROLLED_BYTES
-        unroll = min(block, _UNROLLED_STEPS) if is_small else None
-        return jax.lax.cond(left < whole, lambda: run_steps(left), lambda: run_steps(whole, unroll))
+        whole = np.int32(block)
+        return jax.lax.cond(left < whole, lambda: run_steps(left), lambda: run_steps(whole))
 
     return jax.lax.while_loop(lambda carry: carry[0].step < stop, run_block, (state, probe))
 

@@ -147,8 +147,8 @@ def monte_carlo(
         x0, key, steps, at, metrics: as for `run`.
         seeds: the number of independent runs.
         backend: "fused" for a compiled kernel, "general" for JAX, or "auto" for the former
-            wherever one fits. They give the same paths, up to rounding. The kernel for GPUs has
-            never run on one, so only "fused" selects it.
+            wherever one fits. They give the same paths, up to rounding. On a GPU, "auto"
+            picks the kernel only for the cards and versions of JAX that it has run on.
         devices: a list such as `jax.devices()`, or a mesh, over which the seeds are spread; by
             default JAX's default device, which on a CPU is all its cores. If they belong to
             several `jax.distributed` processes, each makes the same call and gets the whole
