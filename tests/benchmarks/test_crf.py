@@ -43,6 +43,7 @@ def test_chunks_follow_the_shared_tasks_rules(crf):
     assert crf.conll.chunk_f1([sentence], [guessed]) == pytest.approx(400 / 7)
 
 
+@pytest.mark.slow
 def test_the_baseline_and_the_weight_count_are_the_published_ones(crf, data_dir):
     train, test = (
         crf.conll.read(data_dir / f"conll2000_{part}.txt.gz") for part in ("train", "test")

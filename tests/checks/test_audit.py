@@ -76,7 +76,8 @@ def cancer():
     return sj.Logistic(data.features, data.targets, l2=L2)
 
 
-@pytest.mark.parametrize("float64", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("float64", [False, True])
+@pytest.mark.slow
 def test_true_sgd_passes_for_twenty_keys_and_every_planted_bug_is_named(float64):
     with jax.enable_x64(float64):
         problem, claim = cancer(), sj.SGD(STEP)
@@ -112,6 +113,7 @@ def test_a_wrong_smoothness_breaks_the_descent_lemma():
     assert "descent lemma" in finding
 
 
+@pytest.mark.slow
 def test_it_audits_a_network_with_dropout_momentum_and_a_growing_batch():
     generator = np.random.default_rng(0)
     data = (generator.normal(size=(50, 3)), generator.normal(size=50))
@@ -163,6 +165,7 @@ def test_the_assertion_works_eagerly_and_under_chexify():
         checked(0.4, KEY)
 
 
+@pytest.mark.slow
 def test_a_population_is_audited_on_fresh_draws():
     population = sj.learning.GaussianLeastSquares(np.ones(2))
     for times, is_right in ((1, True), (1.2, False)):

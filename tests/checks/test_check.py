@@ -59,6 +59,7 @@ def test_false_alarms_stay_under_the_level_whatever_the_tails(tails):
     assert np.mean([bet(each).log_wealth >= np.log(20) for each in ratios]) <= 0.05
 
 
+@pytest.mark.slow
 def test_a_tight_bound_passes_and_one_a_fifth_lower_fails():
     bound, passes = sj.bounds.strongly_convex(PROBLEM, sj.SGD(1.0), START), 0
     assert bound(1) == pytest.approx(VARIANCE / 2)

@@ -32,6 +32,7 @@ def awkward_run(seed):
 
 @pytest.mark.parametrize("x64", [False, True])
 @pytest.mark.parametrize("seeds", [range(6), pytest.param(range(6, 60), marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_rounding_raises_no_alarm_and_hides_no_wrong_step(seeds, x64):
     with jax.enable_x64(x64):
         for seed in seeds:

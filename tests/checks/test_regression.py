@@ -54,6 +54,7 @@ def test_a_right_adam_passes_and_each_bug_is_named_with_its_first_step():
     assert finding.startswith("At step 40, the step is off by") and "bias" not in finding
 
 
+@pytest.mark.slow
 def test_rounding_raises_no_alarm_and_hides_no_bug():
     faint = sj.Logistic(FEATURES, SIGNS, l2=1e-4)
     assert sj.audit(faint, sj.SGD(0.01), claim=optax.sgd(0.01), key=KEY).ok
@@ -87,6 +88,7 @@ def test_a_failure_opens_with_the_finding_and_can_be_switched_off():
         chex.enable_asserts()
 
 
+@pytest.mark.slow
 def test_the_two_momentum_conventions_are_told_from_a_bug():
     schedule = sj.schedules.bottou(0.2, 2.0)
     ours, theirs = sj.SGD(schedule, momentum=0.9), optax.sgd(schedule, 0.9)
@@ -124,6 +126,7 @@ def test_a_worse_study_fails_against_a_saved_one_unless_the_margin_allows_it(tmp
 
 
 @pytest.mark.filterwarnings("ignore:.*too few")
+@pytest.mark.slow
 def test_equal_methods_fail_no_more_often_than_the_level():
     many, alarms = study(seeds=2 * 400 * 16), 0
 

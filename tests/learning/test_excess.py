@@ -103,6 +103,7 @@ def test_the_decomposition_plot_draws_the_means(split):
         sj.plot.tradeoff(split, ax)
 
 
+@pytest.mark.slow
 def test_a_budget_buys_the_optimum_of_as_many_examples_as_it_pays_for():
     methods = {"2GD": sj.Newton(), "$wild$": lambda problem: sj.SGD(problem.num_examples)}
     settings = {"examples": [40, 160], "budgets": [50, 159, 160, 1000], "seeds": 200}
@@ -119,6 +120,7 @@ def test_a_budget_buys_the_optimum_of_as_many_examples_as_it_pays_for():
     assert labels(ax) == ["2GD", r"\$wild\$", "exact optimum of 160", "small-scale"]
 
 
+@pytest.mark.slow
 def test_the_five_default_methods_all_end_at_the_optimum(held_out):
     source, features, targets = held_out
     result = tradeoff(source, examples=40, budgets=[20, 8000], seeds=2, **OPTIONS)

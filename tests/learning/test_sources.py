@@ -100,6 +100,7 @@ def test_seeds_redraw_their_training_sets():
         problem.value(TRUTH)
 
 
+@pytest.mark.slow
 def test_a_population_of_ones_own_trains_a_model_with_frozen_parts(tmp_path):
     def draw(key, examples):
         inputs = jax.random.uniform(key, (examples, 1), minval=-1)

@@ -72,6 +72,7 @@ def test_stepping_equals_running_and_nothing_recompiles(name):
 
 
 @each_method
+@pytest.mark.slow
 def test_jit_vmap_and_grad(name):
     """One compilation holds all three, and finite differences check the derivative."""
 

@@ -58,6 +58,7 @@ OPTIMISERS = {
 
 
 @pytest.mark.parametrize("name", OPTIMISERS)
+@pytest.mark.slow
 def test_an_optimiser_equals_a_hand_written_loop(x64, name):
     (images, labels), optimiser, model = digits(), OPTIMISERS[name](), network()
     parameters, rest = eqx.partition(model, eqx.is_array)
@@ -108,6 +109,7 @@ class Dropping(eqx.Module):
         return self.head(self.dropout(jnp.tanh(4 * self.body(image[self.order])), key=key))
 
 
+@pytest.mark.slow
 def test_a_study_of_fresh_networks_with_dropout_and_a_frozen_layer():
     def loss(model, example, key):
         return cross_entropy(lambda image: model(image, key), example)

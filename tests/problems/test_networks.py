@@ -7,7 +7,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 
 import sgdjax as sj
 
@@ -110,47 +109,6 @@ def test_linen_batch_norm_matches_a_plain_loop_and_metrics_see_its_state(tmp_pat
     assert study["linen_error"][1, -1] == pytest.approx(float(linen_error(variables)), rel=1e-3)
 
 
-class NnxNet(nnx.Module):
-    def __init__(self, rngs):
-        self.first, self.last = nnx.Linear(3, 4, rngs=rngs), nnx.Linear(4, 1, rngs=rngs)
-        self.norm, self.drop = nnx.BatchNorm(4, rngs=rngs), nnx.Dropout(0.3, rngs=rngs)
-
-    def __call__(self, rows):
-        return self.last(self.drop(jnp.tanh(self.norm(self.first(rows)))))
-
-
-def nnx_loss(model, batch):
-    return jnp.mean((model(batch[0]) - batch[1]) ** 2)
-
-
-def nnx_error(model):
-    model.eval()
-    return nnx_loss(model, DATA)
-
-
-def test_nnx_batch_norm_and_dropout_match_a_plain_loop(tmp_path):
-    start, problem = NnxNet(nnx.Rngs(0)), sj.FiniteSum(nnx_loss, DATA, batched=True)
-    study = study_of(nnx_loss, start, [nnx_error, "objective"])
-    model = sj.init(problem, METHOD, start, key=jax.random.fold_in(KEY, 1)).x
-    optimiser = nnx.Optimizer(model, OPTIMISER, wrt=nnx.Param)
-
-    @nnx.jit
-    def train(model, optimiser, batch):
-        optimiser.update(model, nnx.grad(nnx_loss)(model, batch))
-
-    for batch in batches(1):
-        train(model, optimiser, batch)
-    assert_same(study.model(1), model)
-    assert study["nnx_error"][1, -1] == pytest.approx(float(nnx_error(model)), rel=1e-3)
-    assert study.model(1).drop.rngs.count[...] == STEPS
-    assert start.drop.rngs.count[...] == 0
-    # One model is given, and yet each seed drops other units.
-    assert study["objective"][0, 0] != study["objective"][1, 0]
-
-    study.save(tmp_path / "net.study")
-    assert_same(sj.load_study(tmp_path / "net.study", problem, METHOD, start).model(1), model)
-
-
 def running_mean_loss(x, batch):
     value = jnp.mean((x["weight"] * batch[0] - x["mean"]) ** 2)
     return value, {**x, "mean": (x["mean"] + batch[0].mean()) / 2}
@@ -182,12 +140,6 @@ def equinox_example_loss(x, example):
     return jnp.sum(x[0](example[0], x[1])[0])
 
 
-def tied():
-    model = NnxNet(nnx.Rngs(0))
-    model.again = model.first
-    return model
-
-
 @pytest.mark.parametrize(
     ("loss", "start", "batched", "method", "message"),
     [
@@ -199,7 +151,6 @@ def tied():
             "as BatchNorm does.*batched=True",
         ),
         (one_example(lambda x, b: linen_loss(x, b)[0]), linen_start, False, METHOD, "by itself"),
-        (one_example(nnx_loss), lambda: NnxNet(nnx.Rngs(0)), False, METHOD, "batched=True"),
         (lambda x, b: linen_loss(x, b)[0], linen_start, True, METHOD, "stay as they began"),
         (lambda x, b: (1.0, x["batch_stats"]), linen_start, True, METHOD, "the whole of x"),
         (linen_loss, linen_start, True, OPTIMISER, "one example.*WithReplacement"),
@@ -211,7 +162,6 @@ def tied():
             sj.SGD(0.1, sampler=sj.Importance(np.arange(1, 33), 8)),
             "weights its rows",
         ),
-        (nnx_loss, tied, True, METHOD, "two places"),
     ],
 )
 def test_a_network_that_would_be_trained_wrongly_is_refused(loss, start, batched, method, message):

@@ -63,6 +63,7 @@ def test_the_classical_bound_is_the_truth_on_the_identity():
 
 
 @pytest.mark.parametrize(("noise", "variance"), [(0.7, 0.49), (sj.noise.student_t(5), 5 / 3)])
+@pytest.mark.slow
 def test_exact_is_the_closed_form_in_any_basis_and_the_runs_agree(noise, variance):
     axes, centre = np.linalg.qr(np.random.default_rng(0).normal(size=(3, 3)))[0], 2 * ONES
     problem = sj.Quadratic(axes * CURVATURES @ axes.T, noise, minimiser=centre)
@@ -132,6 +133,7 @@ def test_metrics_use_the_function_itself_on_any_pytree():
     np.testing.assert_allclose(study["objective"][:, -1], expected + 3, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_the_audit_and_the_estimates_see_the_noise():
     problem = sj.Quadratic(CURVATURES, 0.5)
     for step_size, is_right in ((0.5, True), (0.6, False)):

@@ -115,6 +115,7 @@ def test_estimated_constants_match_the_known_ones_of_least_squares():
     assert "lower_bound" in sj.estimate_constants(study).reason
 
 
+@pytest.mark.slow
 def test_a_network_with_fresh_starts_gets_estimates_and_no_verdict():
     problem = sj.FiniteSum(lambda model, row: (model(row[:3]) - row[3]) ** 2, np.c_[ROWS, TARGETS])
 

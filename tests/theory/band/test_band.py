@@ -56,6 +56,7 @@ def test_both_bounds_end_on_their_noise_floor(l2):
 
 @pytest.mark.parametrize("scale, shift", [(1, 0), (1e-4, 0), (1e3, 0), (1, 30), (1, 1e4)])
 @pytest.mark.parametrize("intercept", [False, True])
+@pytest.mark.slow
 def test_long_runs_on_awkward_data_stay_around_the_exact_curve(scale, shift, intercept):
     rows = (toy.FEATURES[:, [0, 1, 2, 2]] * [1, 0.03, 1, 1] + shift) * scale
     problem = sj.LeastSquares(rows, toy.REAL + shift, l2=0.01 * scale**2, intercept=intercept)
