@@ -141,6 +141,8 @@ def exported():
 
 
 GENERAL_ONLY = {"lbfgs": "'while'", "sophia": "grad to the batch's gradient", "mechanize": "whole"}
+# Its noise differs between seeds, so it cannot be tabulated.
+GENERAL_ONLY["noisy_sgd"] = "has no kernel"
 
 
 @slow

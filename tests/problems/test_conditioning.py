@@ -34,7 +34,10 @@ def test_the_certificate_and_the_constants_hold_in_rationals(kind, seeds):
         assert encloses(best, truth.minimum), seed
         assert known.strong_convexity == 0 or truth.is_above(known.strong_convexity), seed
         if kind in AWKWARD:
-            assert best.certificate < (np.inf if truth.problem.l2 else 1e-4), seed
+            # A fit through every row can need an x so large that float64 blurs its scores.
+            rows = abs(truth.problem.linear_model().matrix)
+            blur = np.mean((8 * np.finfo(float).eps * (rows @ np.abs(best.x))) ** 2)
+            assert best.certificate < (np.inf if truth.problem.l2 else max(1e-4, blur)), seed
             assert not truth.is_above(max(1.01 * known.strong_convexity, 1e-300)), seed
 
 

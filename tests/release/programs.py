@@ -223,7 +223,9 @@ def json_fields(folder):
     np.savetxt(table, np.c_[FEATURES, REAL], delimiter=",", header="a,b,c,y", comments="")
     shared = f"--target y --steps {STEPS} --seeds 3 --no-plot --json -".split()
     found = set()
-    for command in (["study"], ["compare", "--methods", "sgd=0.1,asgd", "--tune", "0.1,0.2"]):
+    # Only a fixed step has a noise floor.
+    studies = ["study"], ["study", "--schedule", "constant"]
+    for command in (*studies, ["compare", "--methods", "sgd=0.1,asgd", "--tune", "0.1,0.2"]):
         with contextlib.redirect_stdout(io.StringIO()) as printed:
             assert main([*command, str(table), "--test", str(table), *shared]) == 0
         found |= fields(json.loads(printed.getvalue()), command[0])
